@@ -4,22 +4,25 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := engine cli flows tasks storage
 
-.PHONY: demo test lint bench bench-local bench-s3 install
+.PHONY: demo serve test lint bench bench-local bench-s3 bench-service install
 
 demo: install
 	$(BIN)/shardflow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct out/smollm2-tp3 --tp 3 --prefect
 
+serve: install
+	$(BIN)/shardflow serve $(ARGS)
+
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardflow -p benchmarks
 
-bench: bench-local bench-s3
+bench: bench-local bench-s3 bench-service
 
-bench-local bench-s3: bench-%: install
+bench-local bench-s3 bench-service: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 install: $(VENV)/.linked

@@ -41,6 +41,38 @@ def serving(
 
 
 @contextlib.contextmanager
+def serving_shardflow(
+    command: Sequence[str], log: Path, environment: dict[str, str], ready: str = "Ctrl-C stops it"
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that polls for runs. It works in its log's folder, and is stopped as a terminal would."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | environment,
+            cwd=log.parent,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(
+                signal.SIGINT, signal.SIG_DFL
+            ),  # background jobs inherit it ignored
+        )
+    try:
+        deadline = time.monotonic() + 180
+        while ready not in log.read_text():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{command} did not start:\n{log.read_text()}")
+            time.sleep(0.2)
+        yield process
+    finally:
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                if process.poll() is None:
+                    os.killpg(process.pid, number)
+                    process.wait(60)
+
+
+@contextlib.contextmanager
 def minio(folder: Path, key: str, secret: str) -> Iterator[str]:
     """Yields its endpoint."""
     address, console = (f"127.0.0.1:{free_port()}" for _ in range(2))

@@ -135,3 +135,38 @@ def verify(
         json,
         debug,
     )
+
+
+def compare(
+    context: typer.Context,
+    a: Annotated[str, typer.Argument(help=_SOURCE_HELP)],
+    b: Annotated[str, typer.Argument(help="The other checkpoint, and the reference for --rtol.")],
+    atol: Annotated[str | None, typer.Option(metavar="X", help="Allow this absolute difference.")] = None,
+    rtol: Annotated[str | None, typer.Option(metavar="X", help="Allow this share of B's value, too.")] = None,
+    model: o.Model = None,
+    select: o.Select = None,
+    drop: o.Drop = None,
+    rename: o.Rename = None,
+    split: o.Split = None,
+    replicate: o.Replicate = None,
+    source_option: o.SourceOption = None,
+    dest_option: o.SecondOption = None,
+    device: o.Device = None,
+    memory: o.Memory = None,
+    json: o.Json = False,
+    debug: o.Debug = False,
+) -> None:
+    """Compare any two checkpoints: keys, dtypes, shapes and bytes. Exits with 1 if they differ."""
+    from shardflow.comparing.findings import compare_sources
+    from shardflow.summaries import describe_comparison
+
+    options = {
+        name: value for name, value in given(context).items() if name not in ("a", "b", "atol", "rtol")
+    }
+    result = conclude(
+        lambda progress: compare_sources(a, b, atol, rtol, options, progress),
+        describe_comparison,
+        json,
+        debug,
+    )
+    raise typer.Exit(0 if result.equal else 1)

@@ -26,9 +26,13 @@ class _Brief(logging.Filter):
         return not (of_a_run and (record.levelno >= logging.ERROR or "state Failed(" in record.getMessage()))
 
 
-def run_as_flow(recipe: Recipe, progress: Progress, debug: bool) -> Conversion:
+def prefer_quiet_prefect() -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+def run_as_flow(recipe: Recipe, progress: Progress, debug: bool) -> Conversion:
+    prefer_quiet_prefect()
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the result alone
         from shardflow.flows.convert import run_here
 

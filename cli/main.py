@@ -5,7 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from shardflow.cli import commands, cosmos_commands
+from shardflow.cli import commands, cosmos_commands, service
 
 
 class _Command(TyperCommand):
@@ -30,10 +30,12 @@ for command in (
     commands.convert,
     commands.inspect,
     commands.verify,
+    commands.compare,
     cosmos_commands.shard,
     cosmos_commands.merge,
 ):
     app.command(cls=_Command, no_args_is_help=True)(command)
+app.command(cls=_Command)(service.serve)
 
 
 def main() -> None:

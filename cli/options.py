@@ -96,6 +96,10 @@ SourceOption = Annotated[
 DestOption = Annotated[
     list[str] | None, _option(_STORAGE, "--dest-option", "KEY=VALUE", "For the release's fsspec driver.")
 ]
+SecondOption = Annotated[
+    list[str] | None,
+    _option(_STORAGE, "--dest-option", "KEY=VALUE", "For B's driver, if it needs other options."),
+]
 Staging = Annotated[
     str | None, _option(_STORAGE, "--staging", "URL", "Write and verify here, then upload. Default: in DEST.")
 ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -27,10 +28,8 @@ def _terminate(number: int, frame: FrameType | None) -> None:
     raise _Terminated
 
 
-def conclude(
-    work: Callable[[Progress], Result], describe: Callable[[Result], str], as_json: bool, debug: bool
-) -> None:
-    from shardflow.cli.progress import terminal_progress
+@contextlib.contextmanager
+def reporting_failure(as_json: bool, debug: bool) -> Iterator[None]:
     from shardflow.errors import ShardflowError
     from shardflow.storage.urls import scrub
     from shardflow.wording import printable
@@ -47,8 +46,7 @@ def conclude(
 
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with terminal_progress() as progress:
-            result = work(progress)
+        yield
     except (Exception, KeyboardInterrupt) as error:
         if debug:
             import traceback
@@ -64,10 +62,21 @@ def conclude(
         fail(f"shardflow itself failed ({cause}). --debug shows where.", _BUG, [])
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def conclude(
+    work: Callable[[Progress], Result], describe: Callable[[Result], str], as_json: bool, debug: bool
+) -> Result:
+    from shardflow.cli.progress import terminal_progress
+    from shardflow.wording import printable
+
+    with reporting_failure(as_json, debug), terminal_progress() as progress:
+        result = work(progress)
     if as_json:
         print(json.dumps(result.model_dump(mode="json"), indent=1))
-        return
+        return result
     encoding = sys.stdout.encoding or "utf-8"
     print(describe(result).encode(encoding, "backslashreplace").decode(encoding))
     for warning in getattr(result, "warnings", ()):
         print(f"warning: {printable(warning)}", file=sys.stderr)
+    return result

@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardflow.api import convert, inspect, load, verify
+    from shardflow.api import compare, convert, inspect, load, verify
     from shardflow.errors import RequestError, ShardflowError, StorageError, VerificationError
     from shardflow.recipe import Recipe
-    from shardflow.results import Conversion, Inspection, Verification
+    from shardflow.results import Comparison, Conversion, Inspection, Verification
 
 __all__ = [
+    "Comparison",
     "Conversion",
     "Inspection",
     "Recipe",
@@ -18,6 +19,7 @@ __all__ = [
     "StorageError",
     "Verification",
     "VerificationError",
+    "compare",
     "convert",
     "inspect",
     "load",

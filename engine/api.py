@@ -15,7 +15,7 @@ from shardflow.planner import canonical_tensors, rank_tensors
 from shardflow.progress import Silent
 from shardflow.recipe import Recipe
 from shardflow.releases import verify_release
-from shardflow.results import Conversion, Inspection, Verification
+from shardflow.results import Comparison, Conversion, Inspection, Verification
 from shardflow.targeting import aim
 from shardflow.wording import printable
 
@@ -62,6 +62,15 @@ def verify(
         source=release, device=device, memory=memory, source_option=source_option, dest_option=dest_option
     )
     return verify_release(request, None if against is None else os.fspath(against), Silent())
+
+
+def compare(
+    a: Url, b: Url, *, atol: float | None = None, rtol: float | None = None, **options: Any
+) -> Comparison:
+    """Any two checkpoints, byte for byte unless a tolerance is given. A difference raises nothing."""
+    from shardflow.comparing.findings import compare_sources
+
+    return compare_sources(a, b, atol, rtol, options, Silent())
 
 
 def load(

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from shardflow.identify import Identity, key_pattern
 from shardflow.index import Rank, Stored
+from shardflow.key_rules import matches
 from shardflow.keymap import Arrangement, Weight, extra_row
 from shardflow.layouts.table import COPY, Layout, Row
 from shardflow.model import Axis, Model
 from shardflow.recipe import Recipe, parse_split
-from shardflow.remap import Remapped, matches
+from shardflow.remap import Remapped
 from shardflow.wording import Problem, some
 
 _INNER_MODULE = re.compile(r"(?<!^model)(?<!^state_dict)(?<!^module)\.module\.")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shardflow.configs import parse_json
-from shardflow.errors import RequestError
+from shardflow.errors import IncompleteError, RequestError
 from shardflow.layouts import LAYOUTS, RANK_PATTERNS
 from shardflow.layouts.names import INDEX_SUFFIX, PART, part_names
 from shardflow.storage.folder import Folder, is_plain_name
@@ -33,6 +34,8 @@ class Candidate:
     sharded: bool = False
     stated_count: int | None = None
     """The number of ranks or parts, where the names tell it."""
+    beside: list[str] = field(default_factory=list)
+    """The ranks that are read instead if the file holds no weights."""
 
     def files(self) -> list[str]:
         return [self.members[number] for number in sorted(self.members)] or [self.label]
@@ -112,13 +115,31 @@ def _others(everything: list[Candidate], chosen: Candidate, target: str | None) 
     return () if target else tuple(file for c in everything if c is not chosen for file in c.files())
 
 
-def _choose(folder: Folder, everything: list[Candidate]) -> Candidate:
+def distinct_checkpoints(files: Iterable[str], stands_apart: Callable[[str], bool]) -> list[Candidate]:
+    """A folder's checkpoints, each in one form only. Beside transformers' own weights, others are taken
+    for copies, except those whose name `stands_apart`."""
+    return _distinct(candidates(files), stands_apart)
+
+
+def _distinct(everything: list[Candidate], stands_apart: Callable[[str], bool]) -> list[Candidate]:
     by_label = {candidate.label: candidate for candidate in everything}
-    distinct = [c for c in everything if not (_has_placeholder(c) and f"{c.name}.pt" in by_label)]
+    forms: dict[str, list[Candidate]] = defaultdict(list)
+    for candidate in everything:
+        if _has_placeholder(candidate) and (single := by_label.get(f"{candidate.name}.pt")):
+            single.beside = candidate.files()
+        else:
+            forms[candidate.name].append(candidate)
+    distinct = []
+    for same in forms.values():
+        safe = [c for c in same if ".safetensors" in c.label]
+        distinct += safe if safe and not any(c.sharded for c in same) else same
     if preferred := [by_label[label] for label in _TRANSFORMERS_ORDER if label in by_label]:
-        return preferred[0]
-    if len({c.name for c in distinct}) == 1 and not any(c.sharded for c in distinct):
-        distinct = [c for c in distinct if ".safetensors" in c.label] or distinct
+        return [preferred[0], *(candidate for candidate in distinct if stands_apart(candidate.name))]
+    return distinct
+
+
+def _choose(folder: Folder, everything: list[Candidate]) -> Candidate:
+    distinct = _distinct(everything, lambda name: False)
     if not distinct:
         advice = "Looked for .safetensors, .pt, .pth, .bin and .ckpt files. Name a file to read any other."
         raise RequestError(f"{folder.url} holds no checkpoint", advice=advice)
@@ -168,7 +189,7 @@ def check_ranks(url: str, present: list[int], expected: int, witness: str = "") 
             subject = "rank {} is" if len(numbers) == 1 else "ranks {} are"
             problems.append(f"{subject.format(number_ranges(numbers))} {fault}")
     if problems:
-        raise RequestError(
+        raise (RequestError if max(present) >= expected else IncompleteError)(
             f"{url} should have {count(expected, 'rank')}{witness}, but has {len(present)}", problems
         )
 
@@ -192,7 +213,7 @@ def _parts(folder: Folder, chosen: Candidate, files: list[str], ignored: tuple[s
         if stray := sorted(set(chosen.files()) - set(parts)):
             raise RequestError(f"{url} is missing, and only it could tell whether {some(stray)} belongs")
     if missing := [f"{part} is missing" for part in parts if part not in files]:
-        raise RequestError(f"{folder.url_of(chosen.name)} is not complete", missing)
+        raise IncompleteError(f"{folder.url_of(chosen.name)} is not complete", missing)
     left = sorted({*ignored, *chosen.members.values()} - set(parts))
     index = chosen.label if weight_map else None
     return Found(chosen.name, [parts], weight_map=weight_map, companion=index, ignored=tuple(left))

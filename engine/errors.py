@@ -1,4 +1,4 @@
-"""The three ways a run fails. Each has its exit code."""
+"""The three ways a run fails, each with its exit code, and the cases that a sweep tells apart."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -42,6 +42,22 @@ class StorageError(ShardflowError):
     """Reading or writing failed."""
 
     exit_code = 3
+
+
+class NonFiniteError(VerificationError):
+    """The source holds NaN or infinity, and the recipe forbids that."""
+
+
+class RottenError(RequestError):
+    """The source fails its own checksums."""
+
+
+class IncompleteError(RequestError):
+    """Files of the source are missing, as they would be while it is being written."""
+
+
+class NoWeightsError(RequestError):
+    """The source holds something else, such as a trainer's state."""
 
 
 @contextlib.contextmanager

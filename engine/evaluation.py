@@ -9,7 +9,7 @@ import einops
 import torch
 
 from shardflow import numerics
-from shardflow.index import Box, Stored, with_axis
+from shardflow.index import Box, Stored, slices_in, with_axis
 from shardflow.lazy import Cast, Concat, Mean, Node, Rearrange, Slice, Zeros, slices
 from shardflow.workspace import Workspace, carrier
 
@@ -59,11 +59,7 @@ def _read(workspace: Workspace, leaves: Iterable[Slice]) -> _Leaves:
     blocks = [(stored, *block) for stored, boxes in wanted.items() for block in join_boxes(boxes)]
     tensors = workspace.read([(stored.view(box), None) for stored, box, _ in blocks])
     return {
-        Slice(stored, member): tensor
-        if member == box
-        else tensor[
-            tuple(slice(a - origin, b - origin) for (a, b), (origin, _) in zip(member, box, strict=True))
-        ]
+        Slice(stored, member): tensor if member == box else tensor[slices_in(member, box)]
         for (stored, box, members), tensor in zip(blocks, tensors, strict=True)
         for member in members
     }

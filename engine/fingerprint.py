@@ -6,6 +6,7 @@ import json
 import secrets
 from typing import Any
 
+from shardflow.manifest import Manifest
 from shardflow.model import Model
 from shardflow.plan import Plan
 from shardflow.recipe import Recipe
@@ -21,10 +22,22 @@ _SHAPING = {
 }  # fmt: skip
 
 
+def shaping_options(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(mode="json", include=_SHAPING)
+
+
+def changed_options(recipe: Recipe, release: Manifest) -> list[str]:
+    """Where the recipe asks for other output than the release's did. What it leaves open cannot differ."""
+    made = shaping_options(Recipe(source=".")) | release.recipe
+    asked = shaping_options(recipe) | {"layout": recipe.layout or release.source.layout}
+    detected = ("format", "name", "source_layout", "source_tp")
+    return [f for f, value in asked.items() if value != made[f] and (value is not None or f not in detected)]
+
+
 def resolved_recipe(recipe: Recipe, source: Source, target: Target, plan: Plan) -> dict[str, Any]:
     """The fields that shape the output, with what was detected filled in. None of them can hold a secret."""
     keymap = target.keymap
-    return recipe.model_dump(mode="json", include=_SHAPING) | {
+    return shaping_options(recipe) | {
         "layout": keymap.target.layout.name,
         "format": target.format.name,
         "name": plan.name,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from shardflow.dtypes import DType
 from shardflow.storage.folder import File
@@ -25,6 +26,11 @@ def extent(box: Box) -> Shape:
 
 def with_axis(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], (start, stop), *box[axis + 1 :])
+
+
+def slices_in(box: Box, outer: Box) -> tuple[slice, ...]:
+    """Picks `box` out of a block that holds `outer`."""
+    return tuple(slice(start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True))
 
 
 def row_major(shape: Shape) -> Shape:
@@ -77,6 +83,12 @@ class Value:
 
     kind: str
     content: bool | int | float | str | None = None
+    unfold: Callable[[], dict[Path, Value]] | None = field(default=None, compare=False)
+    """What is inside, by relative path. Only a comparison asks, so nothing is read or walked before."""
+
+    @property
+    def plain(self) -> bool:
+        return self.content is not None or self.kind == "NoneType"
 
 
 @dataclass(frozen=True, slots=True)

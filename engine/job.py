@@ -78,6 +78,8 @@ class Staged:
     files: tuple[FileRecord, ...]
     written: Written | None = None
     """None in a dry run, and where the release is already there."""
+    recovered: bool = False
+    """The release is there because this run finished a dead one's commit."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from shardflow.wording import printable, size_text
+from shardflow.wording import printable, size_text, time_text
 
 
 class Progress(Protocol):
@@ -25,6 +25,14 @@ class Silent:
         """Nobody is watching."""
 
 
+def progress_text(stage: str, done: int, total: int, elapsed: float) -> str:
+    line = f"{stage}: {size_text(done)} of {size_text(total)}"
+    if done and elapsed >= 1:
+        line += f", {size_text(done / elapsed)}/s"
+        line += f", {time_text((total - done) * elapsed / done)} left" if done < total else ""
+    return line
+
+
 class Lines:
     """For logs: a line every few seconds, and one when a stage ends."""
 
@@ -39,11 +47,7 @@ class Lines:
             self._stage, self._started, self._written = (stage, total), now, now
         if done and (now - self._written >= self._every or done == total) and self._written != math.inf:
             self._written = math.inf if done == total else now
-            line = f"{stage}: {size_text(done)} of {size_text(total)}"
-            if (elapsed := now - self._started) >= 1:
-                line += f", {size_text(done / elapsed)}/s"
-                line += f", {(total - done) * elapsed / done:.0f} s left" if done < total else ""
-            self._write(line)
+            self._write(progress_text(stage, done, total, now - self._started))
 
     def note(self, text: str) -> None:
         self._write(printable(text))

@@ -12,29 +12,33 @@ from shardflow.storage.locate import read_whole
 from shardflow.storage.urls import public_url
 
 
-def read_recipe_file(url: str) -> dict[str, Any]:
+def read_document(url: str, kind: str) -> object:
+    """YAML or JSON. Its errors never quote a line, which may hold a secret."""
     shown = public_url(url)
     with storage_errors():
         try:
             data = read_whole(url, 1 << 20)
         except FileNotFoundError:
-            raise RequestError(f"the recipe {shown} does not exist") from None
+            raise RequestError(f"the {kind} {shown} does not exist") from None
     try:
         text = data.decode(json.detect_encoding(data))
         if shown.lower().endswith(".json"):
-            document: object = parse_json(data, shown)
-        else:
-            document = _plain(yaml.compose(text, yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+            return parse_json(data, shown)
+        return _plain(yaml.compose(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = (
-            " (a glob that starts with * needs quotes)"
+            " (a value that starts with * needs quotes)"
             if "alias" in f"{error.context}{error.problem}"
             else ""
         )
         raise RequestError(f"{shown} is not valid YAML{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, UnicodeDecodeError, RecursionError):
         raise RequestError(f"{shown} is not YAML or JSON text in UTF-8") from None
+
+
+def read_recipe_file(url: str) -> dict[str, Any]:
+    shown, document = public_url(url), read_document(url, "recipe")
     if not isinstance(document, dict):
         raise RequestError(f"{shown} must hold fields and values, such as `tp: 4`")
     fields = {key.replace("-", "_"): value for key, value in document.items()}

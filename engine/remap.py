@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
-from shardflow.errors import RequestError
-from shardflow.index import Index, Path, Rank, Stored, Unreadable, Value
-from shardflow.recipe import Recipe, parse_rename
-from shardflow.wording import Problem, count, number_ranges, some, suggestion
-
-_CONTAINERS = ("model", "state_dict", "module")
-_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
-_TRAINING_STATE = re.compile(
-    r"(optim|optimizers?|(lr_|opt_param_)?schedulers?|(grad_)?scaler|data_?loader|(\w+_)?rng)(_states?|_state_dict)?"
-)
-_LEGACY_EXPERTS = re.compile(r"(\.layers\.\d+\.mlp\.)((?:gate|up|down)_projs)$")
-
-TRAINING_STATE = "dropped: training state"
-_USER_DROP = "dropped: --drop"
+from shardflow.errors import NoWeightsError, RequestError
+from shardflow.index import Index, Rank, Stored, Unreadable, Value
+from shardflow.key_rules import TRAINING_STATE, USER_DROP, KeyRules, Opening, is_adapter, usual_opening
+from shardflow.recipe import Recipe
+from shardflow.wording import Problem, count, number_ranges, some
 
 
 @dataclass(frozen=True)
@@ -28,6 +17,8 @@ class Remapped:
     ranks: list[Rank]
     origins: dict[str, str]
     """The source's name for each key."""
+    values: dict[str, tuple[str, Value]]
+    """The entries that passed the rules but are no tensors, with the source's name for each."""
     left_out: dict[str, str]
     """Why, by the source's name."""
     dropped: frozenset[str]
@@ -37,86 +28,28 @@ class Remapped:
     warnings: tuple[str, ...]
 
 
-class _Rules:
-    """The recipe's rules, and which of them have matched something."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._renames = {rule: parse_rename(rule) for rule in recipe.rename}
-        self.unused = {f"--drop {glob}": glob for glob in recipe.drop}
-        self.unused |= {f"--rename {rule}": "" for rule in recipe.rename}
-        if recipe.select:
-            self.unused[f"--select {recipe.select}"] = ""
-        self.seen: list[str] = []
-
-    def apply(self, path: Path, container: Path) -> tuple[str, str | None]:
-        """The entry's new key, and why it is left out if it is."""
-        recipe, key = self._recipe, ".".join(path)
-        if recipe.default_remap:
-            inside = bool(container) and path[: len(container)] == container
-            if not inside and (len(path) > 1 or container) and _TRAINING_STATE.fullmatch(path[0]):
-                return key, TRAINING_STATE
-            *modules, leaf = ".".join(path[len(container) :] if inside else path).split(".")
-            if "_extra_state" in (*modules, leaf):
-                return key, "dropped: _extra_state"
-            key = ".".join([*(module for module in modules if module not in _WRAPPERS), leaf])
-            key = _LEGACY_EXPERTS.sub(r"\1experts.\2", key)
-        if recipe.select:
-            prefix = recipe.select.removesuffix(".") + "."
-            if not key.startswith(prefix):
-                return key, "dropped: outside --select"
-            key = key.removeprefix(prefix)
-            self.unused.pop(f"--select {recipe.select}", None)
-        self.seen.append(key)
-        globs = [glob for glob in recipe.drop if matches(key, glob)]
-        for glob in globs:
-            self.unused.pop(f"--drop {glob}", None)
-        for rule, (pattern, new) in self._renames.items():
-            key, replaced = pattern.subn(new, key)
-            if replaced and not globs:
-                self.unused.pop(f"--rename {rule}", None)
-        return key, _USER_DROP if globs else None
-
-
-def matches(key: str, glob: str) -> bool:
-    """A key always matches itself, whatever brackets it holds."""
-    return key == glob or fnmatchcase(key, glob)
-
-
-def _container(index: Index) -> Path:
-    """The nesting around the weights, while only one container can be meant."""
-    container: Path = ()
-    while True:
-        depth = len(container)
-        inner = {
-            path[depth]
-            for path, entry in index.items()
-            if len(path) > depth + 1 and path[:depth] == container and not isinstance(entry, Value)
-        }
-        names = inner.intersection(_CONTAINERS)
-        if len(names) != 1 or (container and len(inner) > 1):
-            return container
-        container += (names.pop(),)
-
-
-def remap_keys(url: str, indexes: list[Index], recipe: Recipe) -> Remapped:
-    rules = _Rules(recipe)
+def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening | None = None) -> Remapped:
+    rules = KeyRules(recipe)
     ranks: list[Rank] = []
     origins: dict[str, str] = {}
+    values: dict[str, tuple[str, Value]] = {}
     left_out: dict[str, str] = {}
     dropped = set()
     problems: list[Problem] = []
     for index in indexes:
-        container, rank = _container(index), {}
+        how, rank = opening or usual_opening(index, recipe), {}
         for path, entry in index.items():
             original = ".".join(path)
-            key, reason = rules.apply(path, container)
-            if reason == _USER_DROP:
+            key, reason = rules.apply(path, how)
+            if reason == USER_DROP:
                 dropped.add(key)
             if reason is not None:
                 left_out[original] = reason
             elif isinstance(entry, Value):
                 left_out[original] = f"dropped: not a tensor ({entry.kind})"
+                values.setdefault(
+                    original if values.get(key, (original,))[0] != original else key, (original, entry)
+                )
             elif isinstance(entry, Unreadable):
                 problems.append((key, f"{entry.reason} (or leave it out with --drop)"))
             elif not key and original:
@@ -127,20 +60,17 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe) -> Remapped:
                 rank[key] = entry
                 origins.setdefault(key, original)
         ranks.append(rank)
-    unused: list[Problem] = [
-        f"{rule} matches no key{suggestion(glob, rules.seen[:2000]) if glob else ''}"
-        for rule, glob in rules.unused.items()
-    ]
+    unused = rules.unused()
     problems += _unequal(ranks)
-    if not problems and not origins and not unused:
-        problems.append("it holds no tensors" + (f", only {some(left_out)}" if left_out else ""))
+    headline = f"cannot take the weights of {url}"
+    if not problems and not origins and not dropped and len(unused) == rules.number:
+        nothing = "it holds no tensors" + (f", only {some(left_out)}" if left_out else "")
+        if not recipe.select or all(isinstance(entry, Value) for entry in indexes[0].values()):
+            raise NoWeightsError(headline, [nothing])
     if problems or not origins:
-        opened = recipe.select and (recipe.select.removesuffix("."),) == _container(indexes[0])[:1]
-        advice = (
-            "That container is opened by default. To keep only it, add --no-default-remap." if opened else ""
-        )
-        raise RequestError(f"cannot take the weights of {url}", unused + problems, advice)
-    return Remapped(ranks, origins, left_out, frozenset(dropped), tuple(unused), _warnings(left_out))
+        raise RequestError(headline, unused + problems or ["the rules leave no tensor"])
+    warnings = _warnings(left_out)
+    return Remapped(ranks, origins, values, left_out, frozenset(dropped), tuple(unused), warnings)
 
 
 def _unequal(ranks: list[Rank]) -> list[Problem]:
@@ -168,6 +98,6 @@ def _warnings(left_out: dict[str, str]) -> tuple[str, ...]:
         )
     if arrays := [key for key, reason in left_out.items() if "numpy" in reason and "scalar" not in reason]:
         warnings.append(f"NumPy arrays are not tensors, and were dropped: {some(arrays)}")
-    if adapters := [key for key in left_out if "lora_" in key and left_out[key] == _USER_DROP]:
+    if adapters := [key for key in left_out if is_adapter(key) and left_out[key] == USER_DROP]:
         warnings.append(f"dropped LoRA adapters, so the output is the base model: {some(adapters)}")
     return tuple(warnings)

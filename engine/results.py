@@ -76,3 +76,82 @@ class Verification(Record):
     against: str | None
     comparison: Findings | None
     """None where only checksums were checked."""
+
+
+class ValueGap(Record):
+    count: int
+    """Elements that differ, `of` so many."""
+    of: int
+    non_finite: int
+    """Of those, the ones that are NaN or infinite on either side. The next two figures leave them out."""
+    largest: float | None
+    """The largest absolute difference. None for types that are no numbers."""
+    relative_l2: float | None
+    """‖A - B‖ / ‖B‖. None also where B is all zeros."""
+    first: tuple[int, ...]
+    """The first differing element's index in the unsharded tensor."""
+
+
+class Mismatch(Record):
+    """An entry that both sides have. Pairs hold A's, then B's, and are None where the two agree."""
+
+    key: str
+    dtypes: tuple[str, str] | None = None
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    values: ValueGap | None = None
+    note: str | None = None
+    """For plain numbers and strings, and for copies that differ within one side."""
+
+
+class Comparison(Record):
+    equal: bool
+    a: SourceRecord
+    b: SourceRecord
+    atol: float | None
+    rtol: float | None
+    """Both are None where bytes were compared."""
+    tensors: int
+    """That both sides have."""
+    bytes: int
+    """Of A that were compared."""
+    values: int
+    """Plain numbers and strings that both sides have."""
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    mismatches: tuple[Mismatch, ...]
+    """Worst first."""
+    not_compared: tuple[KeyRecord, ...]
+    warnings: tuple[str, ...]
+    seconds: float
+
+
+Outcome = Literal["published", "already-published", "planned", "waiting", "older", "failed"]
+
+
+class Swept(Record):
+    source: str
+    dest: str
+    step: int | None
+    outcome: Outcome
+    detail: str = ""
+
+
+class Sweep(Record):
+    source: str
+    dest: str
+    checkpoints: tuple[Swept, ...]
+    """By training run, newest first."""
+
+
+class Audited(Record):
+    manifest: str
+    files: int
+    bytes: int
+    problems: tuple[str, ...]
+    in_flux: bool = False
+    """It was being replaced, so it could not be judged."""
+
+
+class Audit(Record):
+    prefix: str
+    releases: tuple[Audited, ...]

@@ -99,7 +99,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         if manifest is not None:
             _check_complete(folder, manifest, files)
     except RequestError as error:
-        raise RequestError(error.headline, [*error.problems, *problems]) from None
+        raise type(error)(error.headline, [*error.problems, *problems]) from None
     parts = [] if problems else [{name: header(name)[1] for name in rank} for rank in found.ranks]
     ranks = [_join(rank, found, problems) for rank in parts]
     if problems:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from shardflow import reporting
 from shardflow.binding import Bound, bind
-from shardflow.errors import VerificationError
+from shardflow.errors import NonFiniteError
 from shardflow.identify import identify
 from shardflow.job import Job, Planned, Staged, Survey, Verified, Written
 from shardflow.preflight import first_look, look_under_lease, plan_release
@@ -61,7 +61,8 @@ def shard(job: Job, source: Source, bound: Bound) -> Staged:
             publication = attempt.enter_context(lease)
             found = look_under_lease(job, planned)
             if found.published:
-                return Staged(planned, found, found.published.files)
+                recovered = planned.plan.manifest in publication.placed
+                return Staged(planned, found, found.published.files, recovered=recovered)
             with publication.explaining(), source.pinned():
                 staged = _write(job, planned, found, publication)
             job.push(attempt.pop_all())
@@ -84,7 +85,7 @@ def verify(job: Job, staged: Staged) -> Verified:
             problems = [
                 (key, count(number, "non-finite value")) for key, number in findings.non_finite.items()
             ]
-            raise VerificationError(
+            raise NonFiniteError(
                 f"{planned.source.url} holds NaN or infinity, and --require-finite is set", problems
             )
         return Verified(staged, findings)
@@ -99,8 +100,9 @@ def publish(job: Job, verified: Verified) -> Conversion:
             place = {file.name: (file.size, file.checksum or "") for file in staged.files if not file.kept}
             place[name] = len(data), checksum_text(crc32(data))
             with staged.written.publication.explaining():
-                staged.written.folder.put(name, data)
-                staged.written.publication.commit(place, staged.survey.retire)
+                if not staged.written.publication.resume():
+                    staged.written.folder.put(name, data)
+                    staged.written.publication.commit(place, staged.survey.retire)
         job.close()  # the lease goes now, not when a flow has finished its own book-keeping
     return reporting.conversion(job, verified)
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from shardflow.budget import mebibytes
 from shardflow.manifest import FileRecord, Findings, SourceRecord
-from shardflow.results import Conversion, Inspection, Streaming, Verification
+from shardflow.results import Comparison, Conversion, Inspection, Mismatch, Streaming, Verification
 from shardflow.wording import collapse, count, either, printable, size_text, some
 
 _LISTED = 8
+_WORST = 16
 _RULES = 60
 
 
@@ -28,12 +29,12 @@ def _at_most(lines: list[str], most: int) -> list[str]:
     )
 
 
-def _form(layout: str, container: str, tp: int, size: int) -> str:
+def form_text(layout: str, container: str, tp: int, size: int) -> str:
     return f"{layout}, {container}, {count(tp, 'rank')}, {size_text(size)}"
 
 
-def _source_form(source: SourceRecord) -> str:
-    return _form(source.layout, source.format, source.tp, sum(file.size for file in source.files))
+def source_form(source: SourceRecord) -> str:
+    return form_text(source.layout, source.format, source.tp, sum(file.size for file in source.files))
 
 
 def _files(files: Sequence[FileRecord]) -> list[str]:
@@ -49,7 +50,7 @@ def _files(files: Sequence[FileRecord]) -> list[str]:
     )
 
 
-def _compared(findings: Findings) -> str:
+def findings_text(findings: Findings) -> str:
     odd = sum(findings.non_finite.values())
     finite = count(odd, "non-finite value") if odd else "all finite"
     amount = f"{count(findings.tensors, 'tensor')}, {size_text(findings.bytes)}"
@@ -67,14 +68,14 @@ def _passes(streaming: Streaming) -> list[str]:
 
 
 def describe_conversion(result: Conversion) -> str:
-    form = _form(result.layout, result.format, result.tp, sum(file.size for file in result.files))
+    form = form_text(result.layout, result.format, result.tp, sum(file.size for file in result.files))
     headline = {
         "published": f"Published {result.dest} ({form})",
         "already-published": f"Already published at {result.dest} ({form}); nothing was rewritten",
         "planned": f"Dry run: would publish {result.dest} ({form})",
     }[result.status]
     sections = {
-        "source": [f"{result.source.url} ({_source_form(result.source)})"],
+        "source": [f"{result.source.url} ({source_form(result.source)})"],
         "model": [result.model.describe()] if result.model else [],
         "files": _files(result.files),
     }
@@ -89,7 +90,7 @@ def describe_conversion(result: Conversion) -> str:
     )
     if result.verification:
         earlier = "" if result.status == "published" else " (when it was published)"
-        sections["verified"] = [_compared(result.verification) + earlier]
+        sections["verified"] = [findings_text(result.verification) + earlier]
     sections["manifest"] = [result.manifest]
     stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in result.seconds.items())
     detail = f" on {result.device} ({stages})" if result.device else ""
@@ -119,14 +120,56 @@ def describe_inspection(result: Inspection) -> str:
         "left out": _at_most(collapse((key.source, key.rule) for key in result.left_out), _LISTED),
         "problems": _at_most(list(result.problems), _RULES),
     }
-    return _block(f"{result.source.url} ({_source_form(result.source)})", sections)
+    return _block(f"{result.source.url} ({source_form(result.source)})", sections)
 
 
 def describe_verification(result: Verification) -> str:
     total = size_text(sum(file.size for file in result.files))
     sections = {
         "checksums": [f"{count(len(result.files), 'file')}, {total}"],
-        "compared": [_compared(result.comparison)] if result.comparison else [],
+        "compared": [findings_text(result.comparison)] if result.comparison else [],
         "source": [result.against] if result.against else [],
     }
     return _block(f"Verified {some(result.manifests)}", sections)
+
+
+def mismatch_text(mismatch: Mismatch) -> str:
+    facts = [mismatch.note] if mismatch.note else []
+    if mismatch.shapes:
+        facts.append(f"shape {list(mismatch.shapes[0])} in A, {list(mismatch.shapes[1])} in B")
+    if mismatch.dtypes:
+        facts.append(f"{mismatch.dtypes[0]} in A, {mismatch.dtypes[1]} in B")
+    if gap := mismatch.values:
+        figures = [f"{gap.count:,} of {count(gap.of, 'value')}"]
+        figures += [f"{gap.non_finite:,} with NaN or infinity"] if gap.non_finite else []
+        if gap.largest is not None and gap.count > gap.non_finite:
+            figures.append(f"by up to {gap.largest:.4g}")
+            figures += [] if gap.relative_l2 is None else [f"relative L2 {gap.relative_l2:.3g}"]
+        facts.append(", ".join([*figures, f"first at {list(gap.first)}"]))
+    return "; ".join(facts)
+
+
+def comparison_headline(result: Comparison) -> str:
+    within = (
+        "byte for byte" if result.atol is None else f"within atol {result.atol:g} and rtol {result.rtol:g}"
+    )
+    if result.equal:
+        return f"The checkpoints are equal, {within}"
+    numbers = {"in both": result.mismatches, "only in A": result.only_in_a, "only in B": result.only_in_b}
+    return "The checkpoints differ: " + ", ".join(
+        f"{count(len(keys), 'key')} {where}" for where, keys in numbers.items() if keys
+    )
+
+
+def describe_comparison(result: Comparison) -> str:
+    plain = f" and {count(result.values, 'plain value')}" if result.values else ""
+    sections = {
+        "A": [f"{result.a.url} ({source_form(result.a)})"],
+        "B": [f"{result.b.url} ({source_form(result.b)})"],
+        "compared": [f"{count(result.tensors, 'tensor')} ({size_text(result.bytes)}){plain}"],
+        "differ": _at_most(collapse((m.key, mismatch_text(m)) for m in result.mismatches), _WORST),
+        "only in A": _at_most(collapse((key, "") for key in result.only_in_a), _LISTED),
+        "only in B": _at_most(collapse((key, "") for key in result.only_in_b), _LISTED),
+        "skipped": _at_most(collapse((key.source, key.rule) for key in result.not_compared), _LISTED),
+    }
+    return _block(comparison_headline(result), sections)

@@ -9,12 +9,12 @@ from shardflow.binding import Bound, table, uneven
 from shardflow.dtypes import DTYPES
 from shardflow.errors import RequestError
 from shardflow.formats import FORMATS, Format
+from shardflow.key_rules import matches
 from shardflow.keymap import Arrangement, KeyMap, Weight, is_extra
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.table import Layout, Row
 from shardflow.manifest import KeyRecord
 from shardflow.recipe import MAX_TP, Recipe
-from shardflow.remap import matches
 from shardflow.source import Source
 from shardflow.wording import Problem, count, either, some
 

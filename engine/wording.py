@@ -62,6 +62,13 @@ def size_text(size: float) -> str:
     return f"{size:,.2f} TB"
 
 
+def time_text(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
+
+
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f" (did you mean {close[0]}?)" if close else ""

@@ -1,86 +1,124 @@
 """The convert flow. Its parameters are flat, and named like the command's options."""
 
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
 
 from prefect import flow, get_run_logger
+from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from prefect.utilities.annotations import quote
 
-from shardflow.errors import StorageError
+from shardflow.errors import ShardflowError, StorageError
+from shardflow.flows import form
+from shardflow.flows.ending import Failure, completed, ending_in_a_state
+from shardflow.flows.parameters import URLS, recipe_of, short_name
 from shardflow.job import Job
-from shardflow.progress import Lines, Progress
-from shardflow.recipe import DTypeName, FormatName, Recipe, Replicas
+from shardflow.progress import Progress
+from shardflow.recipe import Recipe
 from shardflow.results import Conversion
 from shardflow.storage.urls import public_url
 from shardflow.summaries import describe_conversion
+from shardflow.sweeping.succession import succession
+from shardflow.tasks.events import announce
+from shardflow.tasks.reports import conversion_headline, conversion_report, failure_report
 from shardflow.tasks.stages import fetch, publish, remap, shard, verify
-from shardflow.wording import printable
-
-_caller: ContextVar[tuple[Recipe, Progress] | None] = ContextVar("caller", default=None)
-"""Prefect stores parameters in clear, so a caller in this process hands over its full recipe here."""
+from shardflow.tasks.watching import Watcher
+from shardflow.wording import count, printable
 
 
-@flow(name="convert", persist_result=False)
+@dataclass(frozen=True)
+class Caller:
+    """What a caller in this process hands over beside the parameters, which Prefect stores in clear."""
+
+    recipe: Recipe | None = None
+    display: Progress | None = None
+    root: str | None = None
+    """The destination of the sweep that calls."""
+    patience: float | None = None
+
+
+_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
+
+
+@contextlib.contextmanager
+def called_by(caller: Caller) -> Iterator[None]:
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+def _run_name() -> str:
+    layout, tp = (flow_run.parameters.get(name) for name in ("layout", "tp"))
+    return printable(
+        f"{short_name('source')} → {'' if layout in (None, '', 'auto') else f'{layout} '}tp {tp or 1}"
+    )
+
+
+@flow(name="convert", flow_run_name=_run_name, persist_result=False, validate_parameters=False)
+@ending_in_a_state
 def convert(
-    source: str,
-    dest: str,
-    tp: int = 1,
-    layout: str | None = None,
-    format: FormatName | None = None,
-    model: str | None = None,
-    name: str | None = None,
-    dtype: DTypeName | None = None,
-    keep_dtype: list[str] | None = None,
-    require_finite: bool = False,
-    source_layout: str | None = None,
-    source_tp: int | None = None,
-    layout_option: dict[str, str] | None = None,
-    default_remap: bool = True,
-    select: str | None = None,
-    drop: list[str] | None = None,
-    rename: list[str] | None = None,
-    split: list[str] | None = None,
-    replicate: list[str] | None = None,
-    replicas: Replicas = "exact",
-    max_file_size: int | str = "5GB",
-    device: str = "auto",
-    memory: int | str = "512MiB",
-    staging: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
+    source: form.Source,
+    dest: form.Dest,
+    tp: form.Tp = 1,
+    layout: form.Layout = "auto",
+    format: form.Format = "auto",
+    model: form.Model = None,
+    name: form.Name = None,
+    dtype: form.DType = "keep",
+    source_credentials: form.SourceCredentials = None,
+    dest_credentials: form.DestCredentials = None,
+    dry_run: form.DryRun = False,
+    overwrite: form.Overwrite = False,
+    require_finite: form.RequireFinite = False,
+    keep_dtype: form.KeepDType = None,
+    select: form.Select = None,
+    drop: form.Drop = None,
+    rename: form.Rename = None,
+    default_remap: form.DefaultRemap = True,
+    source_layout: form.SourceLayout = "auto",
+    source_tp: form.SourceTp = None,
+    layout_option: form.LayoutOption = None,
+    split: form.Split = None,
+    replicate: form.Replicate = None,
+    replicas: form.ReplicaRule = "exact",
+    max_file_size: form.MaxFileSize = "5GB",
+    device: form.Device = "auto",
+    memory: form.Memory = "512MiB",
+    staging: form.Staging = None,
 ) -> Conversion:
     """Fetch, remap, shard, verify and publish one checkpoint."""
     parameters = dict(locals())
-    logger, caller = get_run_logger(), _caller.get()
-    with Job(*caller or (Recipe(**parameters), Lines(logger.info))) as job:
-        found = fetch(_quoted(job))
-        bound = remap(_quoted(job), _quoted(found))
-        staged = shard(_quoted(job), _quoted(found), _quoted(bound))
-        verified = verify(_quoted(job), _quoted(staged))
-        result = publish(_quoted(job), _quoted(verified))
-    if caller is None:
-        logger.info("%s", describe_conversion(result))
+    caller = _caller.get() or Caller()
+    job = Job(caller.recipe or recipe_of(parameters), Watcher(caller.display, caller.patience))
+    try:
+        with job:
+            staged = shard(job, remap(job, fetch(job)))
+            result = publish(job, verify(job, staged)).record
+    except ShardflowError as error:
+        raise Failure(error, failure_report(error, job.seconds)) from None
+    # An earlier attempt may have died between its commit and its event.
+    repeated = result.status == "already-published" and (staged.record.recovered or flow_run.run_count > 1)
+    if result.status == "published" or repeated:
+        announce(result, succession(result, job.recipe.dest_option, caller.root))
+    if caller.display is None:
+        get_run_logger().info("%s", describe_conversion(result))
         for warning in result.warnings:
-            logger.warning("%s", printable(warning))
-    return result
-
-
-def _quoted(record: object) -> Any:
-    return quote(record)
+            get_run_logger().warning("%s", printable(warning))
+    warned = f"; {count(len(result.warnings), 'warning')}" if result.warnings else ""
+    report = conversion_report(result, staged.record.planned.target.keymap.target)
+    return completed(result, conversion_headline(result) + warned, report)
 
 
 def run_here(recipe: Recipe, progress: Progress) -> Conversion:
     """Run the flow in this process, with nothing secret among its recorded parameters."""
     parameters = recipe.model_dump(mode="json", exclude_unset=True, exclude={"source_option", "dest_option"})
-    parameters |= {
-        field: public_url(parameters[field])
-        for field in ("source", "dest", "model", "staging")
-        if field in parameters
-    }
-    token = _caller.set((recipe, progress))
+    parameters |= {field: public_url(parameters[field]) for field in URLS if field in parameters}
     try:
-        result: Conversion = convert(parameters.pop("source"), parameters.pop("dest", ""), **parameters)
+        with called_by(Caller(recipe, progress)):
+            result: Conversion = convert(parameters.pop("source"), parameters.pop("dest", ""), **parameters)
         return result
     except RuntimeError as error:
         if not str(error).startswith(("Failed to reach API", "Timed out while attempting to connect")):
@@ -88,5 +126,3 @@ def run_here(recipe: Recipe, progress: Progress) -> Conversion:
         server = public_url(get_current_settings().api.url or "the temporary Prefect server")
         advice = "Start it, unset PREFECT_API_URL, or leave out --prefect."
         raise StorageError(f"cannot reach {server}", advice=advice) from error
-    finally:
-        _caller.reset(token)

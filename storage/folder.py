@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import posixpath
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from shardflow.storage.transfers import finish, stopped_by
 
 T = TypeVar("T")
+Name = TypeVar("Name")
 Range = tuple[int, memoryview]
 """An offset in a file, and the buffer to fill from there."""
 
@@ -23,6 +25,17 @@ class Stat:
     identity: str
     """Differs between two versions of a file: an ETag or version, else the time of the last change.
     Empty where the store tells neither."""
+    modified: float | None = field(default=None, compare=False)
+    """When it last changed, by this machine's clock, if a listing tells."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    """All below a folder, by relative path; the folder's own is empty. Hidden folders are left out."""
+
+    folders: dict[str, dict[str, Stat]] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Why, for each folder that could not be listed."""
 
 
 class File(ABC):
@@ -123,9 +136,35 @@ class Folder(ABC):
     def open(self, name: str) -> File:
         """Pin the file's present version, or raise FileNotFoundError."""
 
+    @abstractmethod
+    def child(self, name: str) -> Folder:
+        """`name` may be a relative path. An empty one gives this folder anew."""
+
+    @abstractmethod
+    def children(self) -> list[str]:
+        """The folders or key prefixes directly inside. A link is none: it would show a folder twice."""
+
     def subfolders(self) -> set[str]:
         """Real directories inside, whose names no file can take. An object store has none."""
         return set()
+
+    def tree(self) -> Tree:
+        tree, level = Tree(), [""]
+
+        def look(path: str) -> list[str]:
+            folder = self.child(path)
+            try:
+                tree.folders[path] = folder.files()
+                return [posixpath.join(path, name) for name in folder.children() if not is_hidden(name)]
+            except PermissionError as error:
+                if not path:
+                    raise
+                tree.unreadable[path] = error.strerror or str(error)
+                return []
+
+        while level:
+            level = [path for paths in each_file(self, look, level) for path in paths]
+        return tree
 
     def close(self) -> None:  # noqa: B027 - only local files hold anything open
         """Let go of the files opened so far. The folder itself stays usable."""
@@ -189,13 +228,17 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and not any(character in name for character in "/\\\0")
 
 
-def each_file(folder: Folder, work: Callable[[str], T], names: Sequence[str]) -> list[T]:
+def is_hidden(folder: str) -> bool:
+    return folder.startswith(".") or folder == "lost+found"
+
+
+def each_file(folder: Folder, work: Callable[[Name], T], names: Sequence[Name]) -> list[T]:
     """Several files at a time where each request has to wait for the network."""
     if not folder.remote or len(names) < 2:
         return list(map(work, names))
     stop, pool = threading.Event(), ThreadPoolExecutor(8)
 
-    def stoppable(name: str) -> T:
+    def stoppable(name: Name) -> T:
         with stopped_by(stop):
             return work(name)
 

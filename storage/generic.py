@@ -10,6 +10,8 @@ import posixpath
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
+from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
@@ -26,11 +28,19 @@ from shardflow.storage.urls import public_url, scheme
 T = TypeVar("T")
 
 _BLOCK = 8 << 20
-_VERSIONS = ("blob_id", "generation", "etag", "ETag", "mtime", "last_modified", "LastModified", "created")
+_TIMES = ("mtime", "last_modified", "LastModified", "created")
+_VERSIONS = ("blob_id", "generation", "etag", "ETag", *_TIMES)
 
 
 def _stat(info: dict[str, Any]) -> Stat:
     return Stat(int(info["size"]), next((f"{key}:{info[key]}" for key in _VERSIONS if info.get(key)), ""))
+
+
+def _modified(info: dict[str, Any]) -> float | None:
+    when = next(filter(None, map(info.get, _TIMES)), None)
+    if isinstance(when, datetime):
+        return when.timestamp()
+    return when if isinstance(when, int | float) else None
 
 
 class GenericFile(RangedFile):
@@ -148,17 +158,25 @@ class GenericFolder(WritableFolder):
 
         return self.system.call(f"{verb} {self.url_of(name).rstrip('/')}", uncached, patience)
 
-    def files(self) -> dict[str, Stat]:
+    def _listed(self, kind: str) -> dict[str, dict[str, Any]]:
         try:
             listed = self.fresh("list", "", lambda path: self.system.driver.ls(path, detail=True))
         except FileNotFoundError:
             return {}
-        files = (
-            info
+        return {
+            posixpath.basename(info["name"].rstrip("/")): info
             for info in listed
-            if info["type"] == "file" and info["name"].strip("/") != self._path.strip("/")
-        )
-        return {posixpath.basename(info["name"]): _stat(info) for info in files}
+            if info["type"] == kind and info["name"].strip("/") != self._path.strip("/")
+        }
+
+    def files(self) -> dict[str, Stat]:
+        return {
+            name: replace(_stat(info), modified=0.0 if self._immutable else _modified(info))
+            for name, info in self._listed("file").items()
+        }
+
+    def children(self) -> list[str]:
+        return list(self._listed("directory"))
 
     def stat(self, name: str) -> Stat:
         return _stat(self.fresh("read", name, self.system.driver.info))
@@ -174,7 +192,7 @@ class GenericFolder(WritableFolder):
         return GenericFile(self, name)
 
     def child(self, name: str) -> GenericFolder:
-        return GenericFolder(self.system, self.path_of(name), self.url_of(name))
+        return GenericFolder(self.system, self.path_of(name), self.url_of(name).rstrip("/"), self._immutable)
 
     def lease(self, waiting: Callable[[str], None]) -> Lease:
         return RemoteLease(_GenericSlot(self), self.url, waiting)

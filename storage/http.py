@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -84,6 +85,14 @@ class HttpFolder(Folder):
 
     def files(self) -> dict[str, Stat]:
         raise DeniedError(f"{self.url} cannot be listed")
+
+    def children(self) -> list[str]:
+        raise DeniedError(f"{self.url} cannot be listed")
+
+    def child(self, name: str) -> HttpFolder:
+        child = copy.copy(self)
+        child._base, child.url = f"{self._base}/{quote(name)}", self.url_of(name)
+        return child
 
     def open(self, name: str) -> File:
         return HttpFile(self, name)

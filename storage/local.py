@@ -27,7 +27,7 @@ def _naming(path: str) -> Iterator[None]:
 
 
 def _stat(result: os.stat_result) -> Stat:
-    return Stat(result.st_size, f"mtime:{result.st_mtime_ns}")
+    return Stat(result.st_size, f"mtime:{result.st_mtime_ns}", result.st_mtime)
 
 
 class LocalFile(File):
@@ -106,6 +106,12 @@ class LocalFolder(WritableFolder):
                         found[entry.name] = _stat(result)
         return found
 
+    def children(self) -> list[str]:
+        try:
+            return [entry.name for entry in os.scandir(self.url) if entry.is_dir(follow_symlinks=False)]
+        except FileNotFoundError:
+            return []
+
     def subfolders(self) -> set[str]:
         try:
             return {entry.name for entry in os.scandir(self.url) if os.path.isdir(entry.path)}
@@ -121,7 +127,7 @@ class LocalFolder(WritableFolder):
             self._opened.pop().close()
 
     def child(self, name: str) -> LocalFolder:
-        return LocalFolder(self.url_of(name))
+        return LocalFolder(self.url_of(name) if name else self.url)
 
     def lease(self, waiting: Callable[[str], None]) -> Lease:
         return LocalLease(self.url, waiting)

@@ -63,6 +63,18 @@ def locate(
     return locate_in(system, system.root, url)
 
 
+def locate_folder(url: str, options: Options | None = None) -> Folder:
+    """In a store, a prefix with nothing below it is an empty folder."""
+    folder, name = locate(url, options)
+    if name is None:
+        return folder
+    if (is_file := name in folder.files()) or not folder.remote:
+        raise BadUrlError(
+            f"{folder.url_of(name)} {'is a file, not a folder' if is_file else 'does not exist'}"
+        )
+    return folder.child(name)
+
+
 def locate_writable(url: str, options: Options | None = None, flag: str = "--dest-option") -> WritableFolder:
     if (path := _local_path(url, options, flag)) is not None:
         existing = path

@@ -39,6 +39,9 @@ class Publication:
         self._dest, self.lease, self._elsewhere = dest, lease, elsewhere
         self._memory, self._report = memory, report
         self._undo: Journal | None = None
+        self._committing: str | None = None
+        self.placed: set[str] = set()
+        """The files that got their final names under this lease, whichever run staged them."""
 
     def stage(self, names: Sequence[str]) -> WritableFolder:
         """A hidden folder of this run's own, which goes again unless it is committed."""
@@ -57,10 +60,23 @@ class Publication:
     def commit(self, place: dict[str, tuple[int, str]], retire: dict[str, Stat]) -> None:
         """Give the staged files their final names, in order, once the `retire` files are gone."""
         assert self._undo is not None
+        self._committing = self._undo.file
         (self._elsewhere or self._dest).child(self._undo.staging).flush(place)
         old = {name: (stat.size, stat.identity) for name, stat in retire.items()}
         journal = replace(self._undo, place=place, retire=old)
         self._complete(self._record(replace(journal, state="verified" if journal.elsewhere else "delivered")))
+
+    def resume(self) -> bool:
+        """Finish a commit that failed on its way. False where none had got as far as its journal."""
+        if self._committing is None:
+            return False
+        self.lease.check()
+        journal = read_journal(self._dest, self._committing)
+        if journal is None:
+            return bool(self.placed) and self._undo is None
+        if journal.state != "writing":
+            self._complete(journal)
+        return journal.state != "writing"
 
     def recover(self, protected: Collection[str]) -> None:
         """Finish dead runs' work where that is still right, and clear it away where not. The files at the
@@ -198,6 +214,7 @@ class Publication:
             if self._dest.remote:
                 self._report("publish", done, total)
         self._dest.flush()
+        self.placed.update(journal.place)
         self._clear(journal)
 
     def _clear(self, journal: Journal) -> None:

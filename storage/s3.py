@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qs
 
 from shardflow.storage.errors import BadUrlError, ChangedError, DeniedError, PermanentError
-from shardflow.storage.folder import File, Folder, Lease, Stat, WritableFolder, Writer
+from shardflow.storage.folder import File, Folder, Lease, Stat, Tree, WritableFolder, Writer, is_hidden
 from shardflow.storage.local_lease import LEASE_FILE
 from shardflow.storage.ranged import RangedFile, Request
 from shardflow.storage.remote_lease import RemoteLease, Slot
@@ -22,8 +24,18 @@ _BRIEF = 1 / 6
 """A stalled request about the lease must be given up, and tried again, well before the lease ends."""
 
 
-def _stat(size: int, tag: str) -> Stat:
-    return Stat(size, "etag:" + tag.strip('"'))
+def _stat(size: int, tag: str, modified: float | None = None) -> Stat:
+    return Stat(size, "etag:" + tag.strip('"'), modified)
+
+
+def _skew(reply: Reply) -> float:
+    """How far this machine's clock is ahead of the store's, or up to a second more."""
+    try:
+        return (
+            time.time() - parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
+        )
+    except (KeyError, ValueError):
+        return 0.0
 
 
 class S3File(RangedFile):
@@ -103,23 +115,41 @@ class S3Folder(WritableFolder):
         """Without the endpoint: one store can go by several, and a source must be recognised under each."""
         return self.url_of(name)
 
-    def files(self) -> dict[str, Stat]:
-        prefix, found = self.key_of(""), {}
-        page: dict[str, Any] = {}
+    def _pages(self, **parameters: Any) -> Iterator[Reply]:
         while True:
-            reply = self.bucket.call("list_objects_v2", prefix, Delimiter="/", **page)
-            for item in reply.get("Contents", ()):
-                if name := item["Key"].removeprefix(prefix):
-                    found[name] = _stat(item["Size"], item["ETag"])
+            yield (reply := self.bucket.call("list_objects_v2", self.key_of(""), **parameters))
             if not reply.get("IsTruncated"):
-                return found
-            page = {"ContinuationToken": reply["NextContinuationToken"]}
+                return
+            parameters["ContinuationToken"] = reply["NextContinuationToken"]
+
+    def _objects(self, **parameters: Any) -> Iterator[tuple[str, Stat]]:
+        for reply in self._pages(**parameters):
+            skew = _skew(reply)
+            for item in reply.get("Contents", ()):
+                if (path := item["Key"].removeprefix(self.key_of(""))) and not path.endswith("/"):
+                    yield path, _stat(item["Size"], item["ETag"], item["LastModified"].timestamp() + skew)
+
+    def files(self) -> dict[str, Stat]:
+        return dict(self._objects(Delimiter="/"))
+
+    def children(self) -> list[str]:
+        prefixes = (item for reply in self._pages(Delimiter="/") for item in reply.get("CommonPrefixes", ()))
+        return [item["Prefix"].removeprefix(self.key_of("")).removesuffix("/") for item in prefixes]
+
+    def tree(self) -> Tree:
+        """One flat listing, which takes a request for a thousand objects, however they are nested."""
+        tree = Tree()
+        for path, stat in self._objects():
+            folder, _, name = path.rpartition("/")
+            if not any(map(is_hidden, folder.split("/"))):
+                tree.folders.setdefault(folder, {})[name] = stat
+        return tree
 
     def open(self, name: str) -> File:
         return S3File(self, name, {"VersionId": self._versions[name]} if name in self._versions else {})
 
     def child(self, name: str) -> S3Folder:
-        return S3Folder(self.bucket, self.key_of(name))
+        return S3Folder(self.bucket, self.key_of(name).rstrip("/"))
 
     def lease(self, waiting: Callable[[str], None]) -> Lease:
         return RemoteLease(_S3Slot(self.bucket, self.key_of(LEASE_FILE)), self.url, waiting)

@@ -22,11 +22,21 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests import buckets, checkpoints  # noqa: E402
+from tests.storage.proxy import Proxy  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, and so do all the flows' tests, which share a Prefect server."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("flows" if item.path.parent.name == "flows" else item.path.stem)
+        )
 
 
 @pytest.fixture
@@ -57,3 +67,10 @@ def bucket(s3_server):
     bucket = buckets.Bucket(s3_server)
     yield bucket
     bucket.clear()
+
+
+@pytest.fixture
+def proxy(bucket):
+    proxy = Proxy(bucket)
+    yield proxy
+    proxy.stop()

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks import synthetic
-from tests.checkpoints import COSMOS, assert_same, read
+from benchmarks.servers import free_port, serving_shardflow
+from tests.checkpoints import COSMOS, assert_same, read, save_cosmos
+from tests.flows.server import Server, eventually
 from tests.oracles import reference
 
 ROOT = Path(__file__).parent.parent
@@ -36,8 +38,8 @@ def repository(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_adds_one_name_and_runs_the_main_job(tmp_path, repository, cosmos, out, origin):
+def install(tmp_path, repository, origin):
+    """Checks that it adds the one name, and returns its command."""
     pip = [sys.executable, "-m", "pip"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
     package = f"git+file://{repository}"
@@ -59,8 +61,73 @@ def test_an_installed_copy_adds_one_name_and_runs_the_main_job(tmp_path, reposit
     assert run(python, "-c", "import shardflow; print(shardflow.__file__)", cwd=tmp_path).startswith(
         str(packages)
     )
-    flow = ["--prefect"] if origin == "wheel" else []
-    environment = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}
-    run(home / "bin" / "shardflow", "convert", cosmos, out, "--tp", "2", *flow, cwd=tmp_path, env=environment)
+    return home / "bin" / "shardflow"
+
+
+def assert_sharded(out):
     ranks = [read(out / f"model_model_mp_{rank}.pt") for rank in range(2)]
     assert_same(ranks, reference.split(synthetic.state_dict(COSMOS), 2))
+
+
+def test_a_copy_from_git_runs_the_main_job_on_a_temporary_server(tmp_path, repository, cosmos, out):
+    command = install(tmp_path, repository, "git")
+    environment = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}
+    run(command, "convert", cosmos, out, "--tp", "2", "--prefect", cwd=tmp_path, env=environment)
+    assert_sharded(out)
+
+
+def test_a_wheel_serves_a_schedule_that_takes_a_new_checkpoint_once(tmp_path, repository, out):
+    port, runs = free_port(), tmp_path / "runs"
+    server, command = (
+        Server(tmp_path / "prefect", port),
+        [install(tmp_path, repository, "wheel"), "serve", f"--port={port}"],
+    )
+    environment = {
+        "PREFECT_HOME": str(server.home),
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(tmp_path / "ui"),
+    }
+    parameters = {"source": runs, "dest": out, "tp": 2, "min_age": 1}
+    schedule = [
+        "--sweep=8s",
+        "--limit=2",
+        *(f"--param=sweep.{name}={value}" for name, value in parameters.items()),
+    ]
+    runs.mkdir()
+
+    def ended(flow):
+        found = server.query("flow_runs", flows={"name": {"any_": [flow]}}, sort="START_TIME_ASC")
+        return [run["state"]["message"] for run in found if run["state_type"] == "COMPLETED"]
+
+    with serving_shardflow([*command, *schedule], tmp_path / "log", environment) as process:
+        assert f"The Prefect UI is at {server.ui}" in (tmp_path / "log").read_text()
+        eventually(lambda: "No checkpoints" in ended("sweep"))
+        save_cosmos(runs / "step-10" / "model.pt")
+        eventually(lambda: "1 already published" in ended("sweep"))
+        assert ended("sweep").count("1 published") == 1
+        assert len(ended("convert")) == 1
+        assert_sharded(out / "step-10")
+        deployment = server.call("GET", "deployments/name/audit/scheduled")
+        server.python(
+            "-m", "prefect", "deployment", "schedule", "create", "audit/scheduled", "--cron=0 0 1 1 *"
+        )
+        assert "Traceback" not in (tmp_path / "log").read_text()
+        started = descendants(process.pid)
+    assert process.returncode == 0
+    assert eventually(lambda: not started & descendants(None), 10)
+
+    with serving_shardflow(command, tmp_path / "log", environment):
+        assert len(ended("convert")) == 1
+        assert server.call("GET", "deployments/name/sweep/scheduled")["schedules"] == []
+        again = server.call("GET", "deployments/name/audit/scheduled")
+        assert (again["id"], again["paused"]) == (deployment["id"], False)
+        assert [made["schedule"]["cron"] for made in again["schedules"]] == ["0 0 1 1 *"]
+
+
+def descendants(ancestor):
+    """The ids of the living processes below one, or of all."""
+    rows = [line.split() for line in run("ps", "-A", "-o", "pid=,ppid=,stat=").splitlines()]
+    parents = {int(pid): int(parent) for pid, parent, state in rows if not state.startswith("Z")}
+    found = set(parents) if ancestor is None else {ancestor}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -54,14 +55,14 @@ def flatten(root: object) -> dict[Path, Leaf]:
             items, weighty = _items(value), _holds_tensor(value, weightless)
             if items is not None and (weighty or not path):
                 for key, item in items:
-                    visit((*path, str(key) if isinstance(key, str | int | float) else _kind(key)), item)
+                    visit((*path, _name(key)), item)
                 return
             if weighty:
                 leaf = Unreadable(
                     f"tensors inside a pickled {_kind(value)}; save a plain state_dict() instead"
                 )
             else:
-                leaf = Value(_kind(value), value if isinstance(value, bool | int | float | str) else None)
+                leaf = _value(value)
         if not path:
             raise RequestError(
                 f"it holds a bare {'tensor' if isinstance(leaf, View) else _kind(value)}, not a state dict"
@@ -72,6 +73,33 @@ def flatten(root: object) -> dict[Path, Leaf]:
 
     visit((), root)
     return entries
+
+
+def unfold(root: object) -> dict[Path, Value]:
+    """The innermost entries of a container without tensors."""
+    entries: dict[Path, Value] = {}
+    stack: list[tuple[Path, object]] = [((), root)]
+    for _ in range(_MAX_ENTRIES):
+        if not stack:
+            return entries
+        path, value = stack.pop()
+        if len(path) > _MAX_DEPTH:
+            break
+        if (items := _items(value)) is None:
+            entries[path] = _value(value)
+        else:
+            stack += reversed([((*path, _name(key)), item) for key, item in items])
+    return {(): Value(_kind(root))}
+
+
+def _value(value: object) -> Value:
+    if isinstance(value, bool | int | float | str):
+        return Value(_kind(value), value)
+    return Value(_kind(value), unfold=None if _items(value) is None else functools.partial(unfold, value))
+
+
+def _name(key: object) -> str:
+    return str(key) if isinstance(key, str | int | float) else _kind(key)
 
 
 def _kind(value: object) -> str:

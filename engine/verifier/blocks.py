@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import einops
 import torch
@@ -12,6 +13,8 @@ import torch
 from shardflow.index import Box, Rank, Shape, Stored, whole, with_axis
 from shardflow.keymap import Arrangement
 from shardflow.layouts.table import Row
+
+T = TypeVar("T")
 
 
 def tiles(box: Box, most: int, rows_together: int = 1) -> Iterator[Box]:
@@ -27,6 +30,19 @@ def tiles(box: Box, most: int, rows_together: int = 1) -> Iterator[Box]:
         yield tuple(
             (at, min(at + step, stop)) for at, step, (_, stop) in zip(corner, steps, box, strict=True)
         )
+
+
+def batched(blocks: Iterable[tuple[T, int]], room: int) -> Iterator[list[T]]:
+    """Small blocks go together, up to `room` of their sizes, so that their reads can."""
+    batch: list[T] = []
+    used = 0
+    for block, size in blocks:
+        if batch and (used + size > room or len(batch) == 256):
+            yield batch
+            batch, used = [], 0
+        batch.append(block)
+        used += size
+    yield batch
 
 
 @dataclass(frozen=True)

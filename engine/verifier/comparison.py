@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from shardflow.budget import Reads, for_reading
-from shardflow.index import Box, extent, whole
+from shardflow.index import Box, extent, slices_in, whole
 from shardflow.recipe import Replicas
 from shardflow.verifier import values
-from shardflow.verifier.blocks import Piece, Side, tiles
+from shardflow.verifier.blocks import Piece, Side, batched, tiles
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.tally import Difference, Tally
 from shardflow.workers import run_workers
@@ -29,7 +29,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Walk:
     """Without an output, only the source's own copies and padding are checked."""
 
     source: Side
@@ -47,7 +47,7 @@ class Comparison:
             workspace = Workspace(share, device)
             return lambda batch: self._check_batch(workspace, batch)
 
-        run_workers(share.workers, self._batches(2 * block), hire, report)
+        run_workers(share.workers, batched(self._blocks(2 * block), 2 * block), hire, report)
 
     def _sides(self) -> list[Side]:
         return [self.source] if self.output is None else [self.source, self.output]
@@ -73,18 +73,6 @@ class Comparison:
             for side, region in regions:
                 for box in () if region is None else tiles(region, room // cost, together):
                     yield _Block(part, box, side), math.prod(extent(box)) * cost
-
-    def _batches(self, room: int) -> Iterator[list[_Block]]:
-        """Small tensors go together, so that their reads can."""
-        batch: list[_Block] = []
-        used = 0
-        for block, size in self._blocks(room):
-            if batch and (used + size > room or len(batch) == 256):
-                yield batch
-                batch, used = [], 0
-            batch.append(block)
-            used += size
-        yield batch
 
     def _check_batch(self, workspace: Workspace, batch: list[_Block]) -> int:
         wanted = [
@@ -138,8 +126,7 @@ class Comparison:
     def _check_output(self, block: _Block, source: _Read, output: _Read) -> None:
         expected = self._expected(source, output[0][0])
         for number, (piece, tensor) in enumerate(output):
-            inner = tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(piece.box, block.box, strict=True))
-            if (mask := values.differences(expected[inner], tensor)) is not None:
+            if (mask := values.differences(expected[slices_in(piece.box, block.box)], tensor)) is not None:
                 self.tally.add(self.tally.wrong, piece.row.key, piece.rank, Difference.of(mask, piece.box))
             counts = number == 0 or piece.row.split is not None  # a copied value is counted once
             non_finite = values.count_non_finite(tensor, piece.stored.dtype) if counts else 0

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from shardflow.checksums import checksum_problems, presence_problems
-from shardflow.errors import RequestError, VerificationError
+from shardflow.errors import RequestError, RottenError, VerificationError
 from shardflow.formats import read_index
 from shardflow.index import Index, Rank, Stored
 from shardflow.keymap import KeyMap
@@ -17,40 +17,60 @@ from shardflow.recipe import Recipe
 from shardflow.source import Source
 from shardflow.storage.folder import File, Folder, each_file
 from shardflow.verifier.blocks import Side
-from shardflow.verifier.comparison import Comparison
+from shardflow.verifier.comparison import Walk
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.tally import Tally
 from shardflow.wording import Problem
 from shardflow.workspace import choose_device
 
+_DRIFT_ADVICE = "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
+_DIRT_ADVICE = (
+    "Merging would lose those rows. To keep them, give --model a config whose vocab_size covers them."
+)
+
 
 def check_source(url: str, keymap: KeyMap, memory: int, device: torch.device) -> None:
     """Copies and padding are small, so their faults can be found before anything is written."""
-    if len(keymap.ranks) > 1:
-        tally = Tally()
-        Comparison(Side(keymap.source, keymap.ranks), None, keymap.replicas, {}, tally).run(
-            memory, device, lambda done: None
-        )
-        _judge_source(url, keymap, tally)
+    _judge_source(url, keymap, _look_over(Side(keymap.source, keymap.ranks), memory, device))
+
+
+def source_faults(source: Side, memory: int, device: torch.device) -> list[tuple[str, str]]:
+    """By key, its copies that differ and its padding that is not zero."""
+    tally = _look_over(source, memory, device)
+    return _drift(tally) + _dirt(tally)
+
+
+def _look_over(source: Side, memory: int, device: torch.device) -> Tally:
+    tally = Tally()
+    if len(source.ranks) > 1:
+        Walk(source, None, "exact", {}, tally).run(memory, device, lambda done: None)
+    return tally
+
+
+def _drift(tally: Tally) -> list[tuple[str, str]]:
+    return [
+        (key, f"rank {rank} differs from rank 0 in {difference}")
+        for (key, rank), difference in sorted(tally.source_drift.items())
+    ]
+
+
+def _dirt(tally: Tally) -> list[tuple[str, str]]:
+    return [
+        (key, f"the padding on rank {rank} is not zero in {difference}")
+        for (key, rank), difference in sorted(tally.source_dirty.items())
+    ]
 
 
 def _judge_source(url: str, keymap: KeyMap, tally: Tally) -> None:
-    problems: list[Problem] = []
-    advice = {}
-    for (key, rank), difference in sorted(tally.source_drift.items()):
-        averages = keymap.ranks[0][key].dtype.castable
-        if keymap.replicas == "exact" or (keymap.replicas == "mean" and not averages):
-            problems.append((key, f"rank {rank} differs from rank 0 in {difference}"))
-            advice[
-                "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
-            ] = 1
-    for (key, rank), difference in sorted(tally.source_dirty.items()):
-        problems.append((key, f"the padding on rank {rank} is not zero in {difference}"))
-        advice[
-            "Merging would lose those rows. To keep them, give --model a config whose vocab_size covers them."
-        ] = 1
-    if problems:
-        raise RequestError(f"cannot merge the ranks of {url}", problems, "\n".join(advice))
+    def settled(key: str) -> bool:
+        return keymap.replicas == "first" or (
+            keymap.replicas == "mean" and keymap.ranks[0][key].dtype.castable
+        )
+
+    drift, dirt = [(key, fault) for key, fault in _drift(tally) if not settled(key)], _dirt(tally)
+    if drift or dirt:
+        advice = [text for text, found in ((_DRIFT_ADVICE, drift), (_DIRT_ADVICE, dirt)) if found]
+        raise RequestError(f"cannot merge the ranks of {url}", drift + dirt, "\n".join(advice))
 
 
 def check_release(
@@ -106,7 +126,7 @@ def _compare(
     original, tally = Side(keymap.source, keymap.ranks), Tally()
     ledgers = {original: Ledger(original.ranks, source.checksums), output: Ledger(output.ranks, checksums)}
     total = sum(tensor.nbytes for rank in output.ranks for tensor in rank.values())
-    Comparison(original, output, keymap.replicas, ledgers, tally).run(
+    Walk(original, output, keymap.replicas, ledgers, tally).run(
         recipe.memory, choose_device(recipe.device), lambda done: progress.advance("verify", done, total)
     )
 
@@ -117,7 +137,7 @@ def _compare(
     _judge_source(source.url, keymap, tally)
     if rot := list(ledgers[original].problems(buffer, alive)):
         edited = " If it was edited on purpose, remove its manifest." if source.checksums else ""
-        raise RequestError(
+        raise RottenError(
             f"{source.url} has changed since it was saved", rot, f"Restore it from a good copy.{edited}"
         )
     problems: list[Problem] = [

@@ -1,63 +1,24 @@
-"""The flow on a real Prefect server."""
+"""The convert flow, called from the command line and from Python, on a real Prefect server."""
 
 import inspect
+import itertools
 import json
 import os
-import subprocess
-import sys
-import time
-import urllib.request
 
 import pytest
+from prefect.blocks.core import Block
+from pydantic import SecretStr
 
 import shardflow
 from benchmarks import synthetic
-from benchmarks.servers import free_port, serving
+from benchmarks.servers import free_port
+from shardflow.flows.convert import convert
+from shardflow.flows.parameters import recipe_of
+from shardflow.flows.sweep import sweep
+from shardflow.tasks import running
 from tests.checkpoints import COSMOS, assert_same, read, snapshot
+from tests.flows.server import Server, eventually
 from tests.oracles import reference
-
-
-class Server:
-    def __init__(self, home, port):
-        self.api = f"http://127.0.0.1:{port}/api"
-        self.environment = {"PREFECT_HOME": str(home), "PREFECT_API_URL": self.api}
-
-    def python(self, *arguments, code=0):
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, env=os.environ | self.environment, capture_output=True, text=True)
-        assert done.returncode == code, done.stderr
-        return done
-
-    def convert(self, *arguments, code=0):
-        return self.python("-m", "shardflow.cli", "convert", *arguments, "--prefect", code=code)
-
-    def query(self, kind, **body):
-        request = urllib.request.Request(
-            f"{self.api}/{kind}/filter", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)
-
-    def latest(self, tasks):
-        """The newest flow run, and its task runs, which the server records a little later."""
-        (run,) = self.query("flow_runs", sort="START_TIME_DESC", limit=1)
-        for _ in range(150):
-            found = self.query(
-                "task_runs", flow_runs={"id": {"any_": [run["id"]]}}, sort="EXPECTED_START_TIME_ASC"
-            )
-            if sum(task["state_type"] in ("COMPLETED", "FAILED") for task in found) >= tasks:
-                break
-            time.sleep(0.2)
-        return run, [(task["name"].split("-")[0], task["state_type"], task["run_count"]) for task in found]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    home, port = tmp_path_factory.mktemp("prefect"), free_port()
-    server = Server(home, port)
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    with serving([*command, "--no-ui"], f"{server.api}/health", home / "log", server.environment):
-        yield server
 
 
 def test_five_tasks_publish_and_a_second_run_rewrites_nothing(server, cosmos, out):
@@ -82,20 +43,75 @@ def test_a_bad_request_fails_once_with_our_message(server, cosmos, out):
     assert "8 heads do not divide by 3" in run["state"]["message"]
 
 
-def test_a_storage_failure_is_retried_when_the_flow_is_called_from_python(server, cosmos, out):
-    program = f"""
-import os
-from shardflow.flows.convert import convert
-honest = os.pwrite
-def once(*arguments):
-    os.pwrite = honest
-    raise OSError(5, "Input/output error")
-os.pwrite = once
-print(convert({str(cosmos)!r}, {str(out)!r}, tp=4).status)
-"""
-    assert server.python("-c", program).stdout == "published\n"
-    assert server.latest(5)[1][2] == ("shard", "COMPLETED", 2)
+@pytest.mark.parametrize(("call", "spared", "task"), [("pwrite", 0, "shard"), ("replace", 6, "publish")])
+def test_a_storage_failure_is_retried(server, cosmos, out, monkeypatch, call, spared, task):
+    honest, calls = getattr(os, call), itertools.count()
+
+    def once(*arguments):
+        if next(calls) == spared:
+            raise OSError(5, "Input/output error")
+        return honest(*arguments)
+
+    monkeypatch.setattr(os, call, once)
+    assert convert(str(cosmos), str(out), tp=4).status == "published"
+    monkeypatch.undo()
+    assert [name for name, _, runs in server.latest(5)[1] if runs == 2] == [task]
     assert not [name for name in os.listdir(out) if name.startswith(".")]
+    assert shardflow.verify(out, against=cosmos).comparison.tensors == 25
+
+
+def test_a_caller_in_python_gets_our_error(server, cosmos, out):
+    with pytest.raises(shardflow.RequestError, match="expected cosmos, cosmos-te"):
+        convert(str(cosmos), str(out), layout="cosmo")
+    assert "did you mean cosmos?" in server.report(server.newest()["id"])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"source": "https://127.0.0.1:1/model.pt?signature=hunter2"}, "must hold no password or query"),
+        ({"source_credentials": "hunter2"}, "expected a block's name"),
+        ({"dest_credentials": "secret/absent"}, "there is no block secret/absent"),
+    ],
+)
+def test_credentials_are_taken_only_from_blocks(server, cosmos, out, parameters, message):
+    with pytest.raises(shardflow.RequestError, match=message) as refusal:
+        convert(**{"source": str(cosmos), "dest": str(out)} | parameters)
+    run = server.newest()
+    assert "hunter2" not in str(refusal.value) + run["name"] + server.report(run["id"])
+
+
+def test_a_block_of_prefect_aws_is_read_without_that_package(server, bucket, cosmos, out):
+    class AwsCredentials(Block):
+        _block_type_name = "AWS Credentials"
+        aws_access_key_id: str
+        aws_secret_access_key: SecretStr
+        profile_name: str | None = None
+        aws_client_parameters: dict
+
+    AwsCredentials(
+        aws_access_key_id=bucket.server.key,
+        aws_secret_access_key=bucket.server.secret,
+        aws_client_parameters={"endpoint_url": bucket.server.endpoint, "use_ssl": True, "verify": None},
+    ).save("store")
+    result = convert(
+        bucket.put("m.pt", cosmos.read_bytes()), str(out), source_credentials="aws-credentials/store"
+    )
+    assert_same(read(out / result.files[0].name), synthetic.state_dict(COSMOS))
+
+
+def test_a_flow_without_a_process_of_its_own_heeds_cancel(server, bucket, proxy, block, cosmos):
+    def stall(request):
+        if request.kind == "put" and "_mp_" in request.key:
+            server.cancel(server.newest()["id"])
+            return "stall"
+        return None
+
+    proxy.rule = stall
+    with pytest.raises(running.CancelledError):
+        convert(str(cosmos), bucket.url("out"), tp=2, dest_credentials=block(proxy.options))
+    assert eventually(lambda: server.newest()["state_type"] == "CANCELLED")
+    assert bucket.contents("out") == {}
 
 
 def test_a_urls_query_never_becomes_a_parameter(server, out):
@@ -125,12 +141,12 @@ def test_an_unreachable_server_is_a_clear_error(tmp_path, cosmos, out):
     assert "Traceback" not in done.stderr
 
 
-def test_the_flow_takes_the_recipes_fields_with_their_defaults():
-    from shardflow.flows.convert import convert
-
-    defaults = {
-        name: parameter.default for name, parameter in inspect.signature(convert.fn).parameters.items()
-    }
-    assert set(defaults) == set(shardflow.Recipe.model_fields) - {"source_option", "dest_option"}
+def test_the_flows_take_the_recipes_fields_with_their_defaults():
+    defaults = {name: p.default for name, p in inspect.signature(convert.fn).parameters.items()}
+    storage = {"source_option", "dest_option", "source_credentials", "dest_credentials"}
+    assert set(defaults) ^ set(shardflow.Recipe.model_fields) == storage
     given = {"source": "a", "dest": "b"}
-    assert shardflow.Recipe(**defaults | given).model_dump() == shardflow.Recipe(**given).model_dump()
+    assert recipe_of(defaults | given).model_dump() == shardflow.Recipe(**given).model_dump()
+    swept = {name: p.default for name, p in inspect.signature(sweep.fn).parameters.items()}
+    unlike = {name for name in swept | defaults if swept.get(name, ...) != defaults.get(name, ...)}
+    assert unlike == {"name", "latest", "glob", "min_age", "require_finite"}

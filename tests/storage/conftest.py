@@ -2,7 +2,6 @@ import pytest
 
 import shardflow
 from shardflow.storage import remote_lease, retrying, s3_uploads
-from tests.storage.proxy import Proxy
 from tests.storage.workload import Workload
 
 
@@ -12,13 +11,6 @@ def small_scale(monkeypatch):
     monkeypatch.setattr(retrying, "FIRST_DELAY", 0.002)
     monkeypatch.setattr(remote_lease, "EXPIRY", 6.0)
     monkeypatch.setattr(s3_uploads, "COPY_PART", s3_uploads.MIN_PART)
-
-
-@pytest.fixture
-def proxy(bucket):
-    proxy = Proxy(bucket)
-    yield proxy
-    proxy.stop()
 
 
 @pytest.fixture(scope="session")

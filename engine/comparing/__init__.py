@@ -1,0 +1,1 @@
+"""Comparing any two checkpoints, whatever their formats, layouts and meshes."""

@@ -1,0 +1,151 @@
+"""Reading two checkpoints' tensors side by side, block by block."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardflow.budget import Reads, for_reading
+from shardflow.comparing.measures import WORKING_BYTES, Gap, Tolerance, measure
+from shardflow.comparing.operands import Operand
+from shardflow.dtypes import DType
+from shardflow.index import Box, Shape, extent, slices_in, whole, with_axis
+from shardflow.keymap import is_extra
+from shardflow.verifier.blocks import Piece, Side, batched, tiles
+from shardflow.verifier.values import differences
+from shardflow.workers import run_workers
+from shardflow.workspace import Workspace
+
+_CACHED_SLAB = 1 << 17
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A tensor as it would be on one rank: canonical tensors, one below the other."""
+
+    label: str
+    side: Side
+    parts: tuple[str, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.side.arrangement.weights[self.parts[0]].dtype
+
+    @property
+    def shape(self) -> Shape:
+        first, *rest = (self.side.arrangement.weights[part].shape for part in self.parts)
+        return (first[0] + sum(shape[0] for shape in rest), *first[1:]) if rest else first
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    def pieces(self, box: Box) -> list[Piece]:
+        """Of a copied tensor, rank 0's."""
+        pieces, above = [], 0
+        for part in self.parts:
+            inner, shape = box, self.side.arrangement.weights[part].shape
+            if len(self.parts) > 1:
+                inner = with_axis(box, 0, max(box[0][0] - above, 0), min(box[0][1] - above, shape[0]))
+            if all(start < stop for start, stop in inner):
+                found = self.side.pieces(part, inner)[: 1 if self.side.is_copied(part) else None]
+                pieces += [
+                    replace(p, box=with_axis(p.box, 0, p.box[0][0] + above, p.box[0][1] + above))
+                    if above
+                    else p
+                    for p in found
+                ]
+            above += shape[0] if shape else 0
+        return pieces
+
+
+def wholes(operand: Operand, by_table: bool) -> dict[str, Whole]:
+    """By canonical name and in canonical row order, or else by key and as stored."""
+    arrangement = operand.arrangement
+    if not by_table:
+        rows = tuple(replace(row, order=None) for row in arrangement.rows)
+        side = Side(replace(arrangement, rows=rows), operand.ranks)
+        return {row.key: Whole(row.key, side, row.parts) for row in rows}
+    side = Side(arrangement, operand.ranks)
+    return {
+        row.key if is_extra(row) else f"table:{part}": Whole(
+            row.key if len(row.parts) == 1 else f"{row.key} ({part.rpartition('.')[2]})", side, (part,)
+        )
+        for row in arrangement.rows
+        for part in row.parts
+    }
+
+
+Pair = tuple[Whole, Whole]
+_Block = tuple[int, Box]
+
+
+def measure_pairs(
+    pairs: Sequence[Pair],
+    tolerance: Tolerance | None,
+    reads: Reads,
+    memory: int,
+    device: torch.device,
+    report: Callable[[int], None],
+) -> dict[int, Gap]:
+    """The gap of each pair that differs, by its position. Both of a pair have one shape."""
+    # Half of each share is for temporaries: joined strips, reordered rows and the arithmetic.
+    share, block = for_reading(memory // 2, 3, reads)
+    slab = max(1, min(block // WORKING_BYTES, _CACHED_SLAB if device.type == "cpu" else block))
+    gaps: dict[int, Gap] = defaultdict(Gap)
+    unequal: set[_Block] = set()
+    lock = threading.Lock()
+
+    def cost(number: int) -> int:
+        return sum(tensor.dtype.size for tensor in pairs[number])
+
+    def blocks(numbers: Sequence[int], done: set[_Block]) -> Iterator[tuple[_Block, int]]:
+        for number in numbers:
+            together = math.lcm(*(tensor.side.rows_together(tensor.parts[0]) for tensor in pairs[number]))
+            for box in tiles(whole(pairs[number][0].shape), 2 * block // cost(number), together):
+                if (number, box) not in done:
+                    yield (number, box), math.prod(extent(box)) * cost(number)
+
+    def run(units: Iterator[tuple[_Block, int]], equal_too: bool, report: Callable[[int], None]) -> None:
+        def work(workspace: Workspace, batch: list[_Block]) -> int:
+            wanted = [[tensor.pieces(box) for tensor in pairs[number]] for number, box in batch]
+            with workspace.step():
+                read = iter(
+                    workspace.read([(p.stored, None) for sides in wanted for side in sides for p in side])
+                )
+                for (number, box), sides in zip(batch, wanted, strict=True):
+                    both = [_joined(box, [(p.box, p.unpack(next(read))) for p in side]) for side in sides]
+                    dtypes = [tensor.dtype for tensor in pairs[number]]
+                    if equal_too or dtypes[0] != dtypes[1] or differences(*both) is not None:
+                        gap = measure(both, dtypes, box, tolerance, slab)
+                        with lock:
+                            gaps[number] += gap
+                            unequal.add((number, box))
+            return sum(math.prod(extent(box)) * pairs[number][0].dtype.size for number, box in batch)
+
+        def hire(stop: object) -> Callable[[list[_Block]], int]:
+            workspace = Workspace(share, device)
+            return lambda batch: work(workspace, batch)
+
+        run_workers(share.workers, batched(units, 2 * block), hire, report)
+
+    run(blocks(range(len(pairs)), set()), False, report)
+    differing = sorted(number for number, gap in gaps.items() if gap.differing)
+    # Equal blocks were passed over, but those of a tensor that differs elsewhere count towards its norm.
+    total = sum(a.nbytes for a, _ in pairs)
+    run(blocks(differing, set(unequal)), True, lambda done: report(total))
+    return {number: gaps[number] for number in differing}
+
+
+def _joined(box: Box, pieces: list[tuple[Box, torch.Tensor]]) -> torch.Tensor:
+    if len(pieces) == 1:
+        return pieces[0][1]
+    block = pieces[0][1].new_empty(extent(box))
+    for place, tensor in pieces:
+        block[slices_in(place, box)] = tensor
+    return block

@@ -1,0 +1,114 @@
+"""The checkpoints in a tree of files, told from names alone."""
+
+from __future__ import annotations
+
+import bisect
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardflow.discovery import Candidate, distinct_checkpoints
+from shardflow.errors import RequestError
+from shardflow.key_rules import is_training_state, matches
+from shardflow.sidecars import is_sidecar
+from shardflow.storage.folder import Stat, Tree
+from shardflow.sweeping.steps import Position, position
+
+_UNFINISHED_FOLDER = re.compile(
+    r"(?i)tmp[-_.](checkpoint|ckpt|step|iter).*|.*[-_.](tmp|temp|partial|unfinished)"
+)
+_STATE_FOLDERS = ("trainer", "dataloader")
+_STATE_FILE = re.compile(
+    r"(?i)(^|[-_.])(optim|optimizers?|schedulers?|scaler|rng|random_states|extra_state|training_args|dataloader)"
+    r"($|[-_.0-9])|^data$"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    """Relative to the root, as `dest` is."""
+    label: str
+    name: str
+    dest: str
+    position: Position
+    files: dict[str, Stat]
+    """The weights."""
+    modified: float | None
+    """When it, or anything that is saved with it, last changed."""
+
+    @property
+    def path(self) -> str:
+        return posixpath.join(self.folder, self.label)
+
+    def matches(self, glob: str) -> bool:
+        """Any stretch of its path may: `step-*`, `run-a/*` and `*.pt` all find run-a/step-5/model.pt."""
+        parts = self.path.split("/")
+        stretches = (parts[i:j] for j in range(len(parts) + 1) for i in range(j))
+        return any(matches("/".join(stretch), glob.strip("/")) for stretch in stretches)
+
+
+def find_checkpoints(tree: Tree, problems: dict[str, str]) -> Iterator[Checkpoint]:
+    """A folder whose names contradict each other goes into `problems`."""
+    changed = _changes_below(tree)
+    for folder, files in tree.folders.items():
+        *_, last = parts = folder.split("/")
+        if any(map(_UNFINISHED_FOLDER.fullmatch, parts)) or is_training_state(last) or last in _STATE_FOLDERS:
+            continue
+        try:
+            found = distinct_checkpoints(files, lambda name: position(name).step is not None)
+        except RequestError as error:
+            problems[folder] = error.headline
+            continue
+        names = sorted(files)
+        for candidate in found:
+            if not _is_state(candidate.name):
+                yield _checkpoint(folder, candidate, files, names, changed[folder])
+
+
+def _is_state(name: str) -> bool:
+    """Megatron's model_optim_rng.pt, for one, holds the weights too."""
+    return _STATE_FILE.search(name) is not None and not name.startswith("model_optim")
+
+
+def _changes_below(tree: Tree) -> dict[str, list[float | None]]:
+    """By folder, the last change in it and in each folder inside."""
+    changes: dict[str, list[float | None]] = defaultdict(list)
+    for folder, files in tree.folders.items():
+        if files:
+            latest, parts = _latest([stat.modified for stat in files.values()]), folder.split("/")
+            for depth in range(1, len(parts) + 1):
+                changes["/".join(parts[:depth])].append(latest)
+    return changes
+
+
+def _latest(times: list[float | None]) -> float | None:
+    return None if None in times else max((time for time in times if time is not None), default=None)
+
+
+def _checkpoint(
+    folder: str, candidate: Candidate, files: dict[str, Stat], names: list[str], below: list[float | None]
+) -> Checkpoint:
+    place = position(posixpath.join(folder, candidate.name))
+    weights = {name: files[name] for name in (*candidate.files(), *candidate.beside) if name in files}
+    if place.step is not None and not place.in_name:
+        times = below
+    else:  # the folder is shared, perhaps with a log that never rests
+        saved = [*weights, *_named_after(candidate.name, names), *_named_after(f".{candidate.name}", names)]
+        saved += [] if place.in_name else filter(is_sidecar, names)
+        times = [files[name].modified for name in saved]
+    # Layouts with fixed file names could not share a folder, so each step gets its own.
+    dest = posixpath.join(folder, candidate.name) if place.in_name else folder
+    return Checkpoint(folder, candidate.label, candidate.name, dest, place, weights, _latest(times))
+
+
+def _named_after(name: str, names: list[str]) -> list[str]:
+    """Ranks, optimizer state and temporary files carry their checkpoint's name."""
+    first, last = (bisect.bisect_left(names, name + end) for end in ("", "\U0010ffff"))
+    return [
+        file
+        for file in names[first:last]
+        if not file[len(name) :][:1].isalnum() and not file.endswith(".log")
+    ]

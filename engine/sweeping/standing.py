@@ -1,0 +1,169 @@
+"""What a sweep has to do for each checkpoint. Decided from listings, manifests and headers, never weights."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import posixpath
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from shardflow import stages
+from shardflow.errors import IncompleteError, NoWeightsError, RequestError, ShardflowError, storage_errors
+from shardflow.fingerprint import changed_options, shaping_options
+from shardflow.job import Job
+from shardflow.manifest import SUFFIX, Manifest, SourceFile, read_manifest
+from shardflow.results import Outcome, Swept
+from shardflow.storage.folder import Folder, Stat, Tree, WritableFolder, each_file
+from shardflow.storage.journal import journal_names
+from shardflow.storage.locate import locate_folder, locate_writable
+from shardflow.sweeping.finding import Checkpoint, find_checkpoints
+from shardflow.sweeping.request import SweepRequest
+
+_REJECTED = ".shardflow-rejected"
+
+
+@dataclass(frozen=True)
+class Standing:
+    checkpoint: Checkpoint
+    outcome: Outcome | None
+    """None where it is to be converted."""
+    detail: str = ""
+
+
+class Backlog:
+    """The two trees as one sweep found them."""
+
+    def __init__(self, request: SweepRequest) -> None:
+        recipe = request.recipe
+        self._request, self._started = request, time.time()
+        self.problems: dict[str, str] = {}
+        """For folders that could not be made out."""
+        with storage_errors():
+            self.source: Folder = locate_folder(recipe.source, recipe.source_option)
+            self.dest: WritableFolder = locate_writable(recipe.dest or "", recipe.dest_option)
+            found = list(find_checkpoints(self._without_output(self.source.tree()), self.problems))
+            self._published = self.dest.tree().folders
+            self._rejected = self.dest.child(_REJECTED).files()
+            runs: dict[str, list[Checkpoint]] = defaultdict(list)
+            for checkpoint in sorted(found, key=lambda c: (c.position.order, c.path), reverse=True):
+                if request.glob is None or checkpoint.matches(request.glob):
+                    runs[checkpoint.position.run].append(checkpoint)
+            self.passed_over = len(found) - sum(map(len, runs.values()))
+            """By the glob."""
+            self.standings = self._judge_all([runs[run] for run in sorted(runs)])
+
+    def urls(self, checkpoint: Checkpoint) -> tuple[str, str]:
+        return self.source.url_of(checkpoint.path).rstrip("/"), self.dest.url_of(checkpoint.dest).rstrip("/")
+
+    def record(self, standing: Standing, outcome: Outcome, detail: str) -> Swept:
+        source, dest = self.urls(standing.checkpoint)
+        return Swept(
+            source=source, dest=dest, step=standing.checkpoint.position.step, outcome=outcome, detail=detail
+        )
+
+    def reject(self, checkpoint: Checkpoint, error: ShardflowError) -> None:
+        """Remember a fault that only reading the weights showed, so that later sweeps need not read them."""
+        with contextlib.suppress(OSError):
+            self.dest.child(_REJECTED).put(self._verdict_name(checkpoint), str(error).encode())
+
+    def _without_output(self, tree: Tree) -> Tree:
+        root, output = (folder.address_of("").rstrip("/") + "/" for folder in (self.source, self.dest))
+        if root == output:
+            raise RequestError(
+                "a sweep cannot publish into its own source", advice="A folder inside it will do."
+            )
+
+        def foreign(path: str) -> bool:
+            return not output.startswith(root) or not f"{root}{path}/".startswith(output)
+
+        self.problems |= {path: why for path, why in tree.unreadable.items() if foreign(path)}
+        return Tree({path: files for path, files in tree.folders.items() if foreign(path)})
+
+    def _judge_all(self, runs: list[list[Checkpoint]]) -> list[Standing]:
+        latest = self._request.latest
+        groups = runs if latest else [[checkpoint] for run in runs for checkpoint in run]
+
+        def judge(checkpoints: list[Checkpoint]) -> list[Standing]:
+            standings, finished = [], 0
+            for checkpoint in checkpoints:
+                if (
+                    standing := Standing(checkpoint, "older")
+                    if finished == latest
+                    else self._judge(checkpoint)
+                ):
+                    standings.append(standing)
+                    finished += standing.outcome not in ("waiting", "older")
+            return standings
+
+        folder = self.source if self.source.remote else self.dest
+        return [standing for group in each_file(folder, judge, groups) for standing in group]
+
+    def _judge(self, checkpoint: Checkpoint) -> Standing | None:
+        """None for what turns out to be no checkpoint."""
+        request, present = self._request, self._published.get(checkpoint.dest, {})
+        conflict = None
+        if checkpoint.name + SUFFIX in present and not journal_names(present):
+            try:
+                release = self._manifest(checkpoint)
+                conflict = self._conflict(checkpoint, release)
+                if conflict is None and all(file.name in present for file in release.files):
+                    return Standing(checkpoint, "already-published")
+            except RequestError as error:
+                conflict = error.headline
+        if request.min_age and checkpoint.modified is None:
+            return Standing(checkpoint, "failed", "its store does not tell when it changed. Set min_age to 0")
+        if request.min_age and (age := self._started - (checkpoint.modified or 0)) < request.min_age:
+            return Standing(checkpoint, "waiting", f"it changed {max(age, 0):.0f} s ago, within min_age")
+        if conflict is not None and not request.recipe.overwrite:
+            return Standing(checkpoint, "failed", f"{conflict}. Set overwrite to replace the release")
+        if (name := self._verdict_name(checkpoint)) in self._rejected:
+            with contextlib.closing(self.dest.child(_REJECTED)) as verdicts:
+                verdict = verdicts.open(name).read(0, 1 << 16).decode(errors="replace")
+            return Standing(
+                checkpoint, "failed", f"{verdict}\nAn earlier sweep found that; see {verdicts.url_of(name)}"
+            )
+        return self._judge_headers(checkpoint)
+
+    def _judge_headers(self, checkpoint: Checkpoint) -> Standing | None:
+        try:
+            with Job(self._request.recipe.model_copy(update={"source": self.urls(checkpoint)[0]})) as job:
+                stages.remap(job, stages.fetch(job))
+        except IncompleteError as error:
+            return Standing(checkpoint, "waiting", str(error))
+        except NoWeightsError:
+            return None
+        except ShardflowError:
+            pass  # its own run will say so
+        return Standing(checkpoint, None)
+
+    def _manifest(self, checkpoint: Checkpoint) -> Manifest:
+        with contextlib.closing(self.dest.child(checkpoint.dest)) as folder:
+            return read_manifest(folder, checkpoint.name + SUFFIX)
+
+    def _conflict(self, checkpoint: Checkpoint, release: Manifest) -> str | None:
+        if not all(_unchanged(file, checkpoint.files.get(file.name)) for file in release.source.files):
+            return "it has changed since it was published"
+        if changed := changed_options(self._request.recipe, release):
+            return f"it was published with another {' and '.join(changed)}"
+        return None
+
+    def _verdict_name(self, checkpoint: Checkpoint) -> str:
+        recipe = self._request.recipe
+        files = {
+            posixpath.join(checkpoint.folder, n): (s.size, s.identity) for n, s in checkpoint.files.items()
+        }
+        facts = json.dumps([files, shaping_options(recipe), recipe.require_finite], sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:32] + ".txt"
+
+
+def _unchanged(recorded: SourceFile, now: Stat | None) -> bool:
+    """Some drivers name a version in one way in a listing, and in another for a single file."""
+    if now is None or now.size != recorded.size:
+        return False
+    return (
+        now.identity == recorded.identity
+        or now.identity.partition(":")[0] != recorded.identity.partition(":")[0]
+    )

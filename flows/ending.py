@@ -1,0 +1,66 @@
+"""How a flow ends: with a report, and with a state whose message says what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
+from prefect.runtime import flow_run
+from prefect.states import Completed
+
+from shardflow.errors import ShardflowError
+from shardflow.tasks.reports import failure_report
+from shardflow.tasks.running import state_of
+from shardflow.tasks.watching import SERVER_TROUBLE
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _leave(report: str) -> None:
+    with contextlib.suppress(*SERVER_TROUBLE):
+        create_markdown_artifact(report, key=f"{flow_run.flow_name}-report")
+
+
+def completed(result: R, headline: str, report: str) -> R:
+    """Prefect takes the state, and hands the result to a caller in Python."""
+    _leave(report)
+    return cast(R, Completed(data=result, message=headline))
+
+
+class Failure(Exception):
+    """An error, with a report that says more than the error does."""
+
+    def __init__(self, error: ShardflowError, report: str) -> None:
+        self.error, self.report = error, report
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A deployment's process raises a failed run's error once more as it exits, and logs it as unexpected."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ShardflowError))
+
+
+def ending_in_a_state(body: Callable[P, R]) -> Callable[P, R]:
+    """For a flow's function: our errors become its final state, and never a traceback in its log."""
+
+    @functools.wraps(body)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return body(*arguments, **keywords)
+        except Failure as failure:
+            cause, report = failure.error, failure.report
+        except ShardflowError as error:
+            cause, report = error, failure_report(error, {})
+        logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+        state = state_of(cause)
+        if state.is_failed():
+            get_run_logger().error("%s", cause)
+            _leave(report)
+        return cast(R, state)
+
+    return run

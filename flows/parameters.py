@@ -1,0 +1,102 @@
+"""From a flow's parameters, as a form or a command line sends them, to the engine's request."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+
+from shardflow.errors import RequestError
+from shardflow.recipe import Recipe
+from shardflow.storage.urls import public_url, scheme
+from shardflow.sweeping.request import SweepRequest, sweep_request
+from shardflow.tasks.credentials import storage_options
+from shardflow.wording import printable
+
+Parameters = Mapping[str, Any]
+Blocks = Callable[[str, object], dict[str, Any]]
+"""Gives the storage options behind a parameter's value."""
+
+URLS = ("source", "dest", "model", "staging", "a", "b", "prefix")
+_TEXTS = (*URLS, "name", "select", "glob")
+_LEFT_OPEN = {"layout": "auto", "format": "auto", "source_layout": "auto", "dtype": "keep"}
+_BLOCKS = {
+    "source_credentials": "source_option",
+    "dest_credentials": "dest_option",
+    "a_credentials": "source_option",
+    "b_credentials": "dest_option",
+    "credentials": "source_option",
+}
+
+
+def fields_of(parameters: Parameters, blocks: Blocks = storage_options) -> dict[str, Any]:
+    """Without what was left empty, and with each block's options in place of its name."""
+    fields = {
+        name: _text(value) if name in _TEXTS else value
+        for name, value in parameters.items()
+        if value not in (None, "", _LEFT_OPEN.get(name))
+    }
+    if exposed := [name for name in URLS if _holds_secret(fields.get(name))]:
+        raise RequestError(
+            "Prefect stores parameters in clear, so a URL among them must hold no password or query",
+            exposed,
+            "Replace that credential, and give it through a block or the worker's environment.",
+        )
+    if _is_relative(fields.get("dest")) and _works_in_a_temporary_folder():
+        raise RequestError("dest must be absolute: a worker's own folder is removed when the run ends")
+    return {
+        _BLOCKS.get(name, name): blocks(name, value) if name in _BLOCKS else value
+        for name, value in fields.items()
+    }
+
+
+def _text(value: object) -> object:
+    """`-p name=100` arrives as a number, and text pasted into the form often ends in a line break."""
+    return str(value).strip("\r\n") if type(value) in (int, str) else value
+
+
+def _holds_secret(url: object) -> bool:
+    """An S3 version is the one query that is none."""
+    return isinstance(url, str) and public_url(url) not in (url, re.sub(r"\?versionId=[^&]*$", "", url))
+
+
+def _is_relative(url: object) -> bool:
+    return isinstance(url, str) and scheme(url) is None and not url.startswith(("/", "~"))
+
+
+def _works_in_a_temporary_folder() -> bool:
+    context = FlowRunContext.get()
+    return bool(
+        context and context.flow_run and context.flow_run.work_pool_name
+    ) and Path.cwd().is_relative_to(Path(tempfile.gettempdir()).resolve())
+
+
+def recipe_of(parameters: Parameters, blocks: Blocks = storage_options) -> Recipe:
+    return Recipe(**fields_of(parameters, blocks))
+
+
+def sweep_of(parameters: Parameters, blocks: Blocks = storage_options) -> SweepRequest:
+    fields = fields_of(parameters, blocks)
+    glob, latest, min_age = (fields.pop(name, None) for name in ("glob", "latest", "min_age"))
+    # An emptied field must not let through what the default would stop.
+    return sweep_request(Recipe(**{"require_finite": True} | fields), glob, latest, min_age)
+
+
+def audit_of(parameters: Parameters, blocks: Blocks = storage_options) -> Recipe:
+    fields = fields_of(parameters, blocks)
+    if "prefix" not in fields:
+        raise RequestError("the request is not valid", ["prefix: required"])
+    return Recipe(source=fields.pop("prefix"), **fields)
+
+
+def short_name(parameter: str) -> str:
+    """The end of a URL among the current run's parameters, to name the run by."""
+    url = public_url(str(flow_run.parameters.get(parameter) or "nothing")).rstrip("/")
+    folder, name = posixpath.split(url.rpartition("://")[2])
+    return printable(posixpath.join(posixpath.basename(folder), name))[-60:]

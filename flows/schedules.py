@@ -1,0 +1,172 @@
+"""Schedules for `serve`, from its flags or a file. Their parameters are checked now, not when they fire."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
+from pydantic import TypeAdapter, ValidationError
+
+from shardflow.errors import RequestError
+from shardflow.flows.audit import audit
+from shardflow.flows.parameters import Blocks, Parameters, audit_of, sweep_of
+from shardflow.flows.sweep import sweep
+from shardflow.recipe_file import read_document
+from shardflow.storage.urls import public_url
+from shardflow.sweeping.request import parse_seconds
+from shardflow.tasks.credentials import block_name
+from shardflow.wording import either, suggestion
+
+SLUG_PREFIX = "serve-"
+"""Marks the schedules that `serve` owns. Those made in the UI are left alone."""
+
+_FLOWS: dict[str, tuple[Callable[..., Any], Callable[[Parameters, Blocks], object]]] = {
+    "sweep": (sweep.fn, sweep_of),
+    "audit": (audit.fn, audit_of),
+}
+_KINDS = ("cron", "interval", "rrule")
+_FIELDS = (*_KINDS, "timezone", "slug", "parameters")
+
+
+@dataclass(frozen=True)
+class Timetable:
+    schedules: dict[str, list[DeploymentScheduleCreate]]
+    defaults: dict[str, dict[str, Any]]
+    """By flow: what a run that is started by hand begins with."""
+
+
+def timetable(
+    file: str | None, whens: dict[str, str | None], flags: Sequence[str], timezone: str | None
+) -> Timetable:
+    """`whens` holds each flow's flag, and `flags` are FLOW.NAME=VALUE."""
+    entries = _read(file) if file else {}
+    given = _flag_parameters(flags)
+    for flow, when in whens.items():
+        if when is not None:
+            kind = "interval" if parse_seconds(when) is not None else "rrule" if "FREQ=" in when else "cron"
+            entries.setdefault(flow, []).append({kind: when})
+    schedules: dict[str, list[DeploymentScheduleCreate]] = {}
+    defaults = {}
+    for flow in _FLOWS:
+        schedules[flow] = [
+            _schedule(flow, number, {"timezone": timezone} | entry, given[flow])
+            for number, entry in enumerate(entries.get(flow, []), 1)
+        ]
+        if len({schedule.slug for schedule in schedules[flow]}) < len(schedules[flow]):
+            raise RequestError(f"two schedules of {flow} have the same slug")
+        # Prefect lays a schedule's parameters over the deployment's, so only what all share may stand there.
+        each = [schedule.parameters for schedule in schedules[flow]] or [_typed(flow, given[flow])]
+        defaults[flow] = {
+            name: v for name, v in each[0].items() if all(other.get(name) == v for other in each)
+        }
+        if given[flow] and not schedules[flow]:
+            _check(
+                flow,
+                {"source": ".", "dest": "."} | defaults[flow]
+                if flow == "sweep"
+                else {"prefix": "."} | defaults[flow],
+            )
+    return Timetable(schedules, defaults)
+
+
+def _read(url: str) -> dict[str, list[dict[str, Any]]]:
+    document, shown = read_document(url, "schedule file"), public_url(url)
+    if not isinstance(document, dict) or not document:
+        raise RequestError(f"{shown} must list schedules under {either(_FLOWS)}")
+    entries = {flow: listed if isinstance(listed, list) else [listed] for flow, listed in document.items()}
+    for flow, listed in entries.items():
+        if flow not in _FLOWS:
+            raise RequestError(f"{shown}: expected {either(_FLOWS)}, found {flow}{suggestion(flow, _FLOWS)}")
+        if not all(
+            isinstance(entry, dict) and isinstance(entry.get("parameters", {}), dict) for entry in listed
+        ):
+            raise RequestError(f"{shown}: each schedule of {flow} needs fields, such as cron and parameters")
+    return entries
+
+
+def _flag_parameters(flags: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """A name that is repeated makes a list."""
+    given: dict[str, dict[str, list[str]]] = {flow: {} for flow in _FLOWS}
+    for flag in flags:
+        target, divider, value = flag.partition("=")
+        flow, _, name = target.partition(".")
+        if not divider or flow not in _FLOWS or not name:
+            raise RequestError(f"--param: expected {either(f'{flow}.NAME=VALUE' for flow in _FLOWS)}")
+        given[flow].setdefault(name, []).append(value)
+    return {
+        flow: {name: values if len(values) > 1 else values[0] for name, values in parameters.items()}
+        for flow, parameters in given.items()
+    }
+
+
+def _schedule(
+    flow: str, number: int, entry: dict[str, Any], flags: dict[str, Any]
+) -> DeploymentScheduleCreate:
+    headline = f"schedule {number} of {flow} is not valid"
+    problems = [f"{name}: unknown field{suggestion(name, _FIELDS)}" for name in entry if name not in _FIELDS]
+    kinds = [kind for kind in _KINDS if entry.get(kind) is not None]
+    if problems or len(kinds) != 1:
+        raise RequestError(headline, problems or [f"give exactly one of {either(_KINDS)}"])
+    parameters = _typed(flow, entry.get("parameters", {})) | _typed(flow, flags)
+    try:
+        _check(flow, parameters)
+    except RequestError as error:
+        raise RequestError(
+            headline,
+            error.problems if error.headline.startswith("the request") else [error.headline, *error.problems],
+            error.advice,
+        ) from None
+    when, zone = entry[kinds[0]], entry["timezone"] or "UTC"
+    try:
+        if kinds == ["interval"]:
+            if not (seconds := parse_seconds(when)):
+                raise RequestError(
+                    headline, [f"interval: expected seconds, or a time such as 10m, found {when!r}"]
+                )
+            schedule: Any = IntervalSchedule(interval=timedelta(seconds=seconds), timezone=zone)
+        else:
+            schedule = (
+                CronSchedule(cron=when, timezone=zone)
+                if kinds == ["cron"]
+                else RRuleSchedule(rrule=when, timezone=zone)
+            )
+        slug = f"{SLUG_PREFIX}{entry.get('slug') or number}"
+        return DeploymentScheduleCreate(schedule=schedule, parameters=parameters, slug=slug, active=True)
+    except ValidationError as error:
+        faults = [
+            f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')[:120]}"
+            for fault in error.errors()
+        ]
+        raise RequestError(headline, faults) from None
+
+
+def _typed(flow: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Files and flags give text, whereas the form expects numbers, switches and lists."""
+    signature, typed = inspect.signature(_FLOWS[flow][0]).parameters, {}
+    for key, value in parameters.items():
+        if (name := key.replace("-", "_")) not in signature:
+            raise RequestError(f"{flow} has no parameter {key}{suggestion(name, signature)}")
+        if value is None and signature[name].default is not None:
+            raise RequestError(f"{flow} is given no value for {key}")
+        adapter = TypeAdapter(signature[name].annotation)
+        kind = adapter.json_schema().get("type")
+        typed[name] = [value] if kind == "array" and isinstance(value, str) else value
+        with contextlib.suppress(ValidationError):  # the request's own check says it better
+            typed[name] = (
+                parse_seconds(value) or value if name == "min_age" else adapter.validate_python(typed[name])
+            )
+    return typed
+
+
+def _check(flow: str, parameters: dict[str, Any]) -> None:
+    """Blocks may be made later, so only their names are looked at."""
+    function, check = _FLOWS[flow]
+    signature = inspect.signature(function).parameters
+    defaults = {name: p.default for name, p in signature.items() if p.default is not p.empty}
+    check(defaults | parameters, lambda field, name: dict.fromkeys(block_name(field, name)))

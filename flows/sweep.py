@@ -1,0 +1,108 @@
+"""The sweep flow: one convert subflow for each finished checkpoint that is not yet published."""
+
+from typing import Any
+
+from prefect import flow, get_run_logger
+
+from shardflow.errors import NonFiniteError, RequestError, RottenError
+from shardflow.flows import form
+from shardflow.flows.convert import Caller, called_by, convert
+from shardflow.flows.ending import Failure, completed, ending_in_a_state
+from shardflow.flows.parameters import short_name, sweep_of
+from shardflow.recipe import Recipe
+from shardflow.results import Conversion, Outcome, Sweep, Swept
+from shardflow.storage.remote_lease import EXPIRY
+from shardflow.sweeping.finding import Checkpoint
+from shardflow.sweeping.request import SweepRequest
+from shardflow.sweeping.standing import Backlog
+from shardflow.tasks.reports import sweep_headline, sweep_report
+from shardflow.tasks.running import BusyError, Handle
+from shardflow.tasks.surveys import find
+from shardflow.wording import count, printable
+
+
+@flow(
+    name="sweep",
+    flow_run_name=lambda: f"sweep {short_name('source')}",
+    persist_result=False,
+    validate_parameters=False,
+)
+@ending_in_a_state
+def sweep(
+    source: form.SweptFolder,
+    dest: form.SweptDest,
+    tp: form.Tp = 1,
+    layout: form.Layout = "auto",
+    latest: form.Latest = None,
+    glob: form.Glob = None,
+    min_age: form.MinAge = 120,
+    format: form.Format = "auto",
+    model: form.Model = None,
+    dtype: form.DType = "keep",
+    source_credentials: form.SourceCredentials = None,
+    dest_credentials: form.DestCredentials = None,
+    dry_run: form.DryRun = False,
+    overwrite: form.Overwrite = False,
+    require_finite: form.RequireFinite = True,
+    keep_dtype: form.KeepDType = None,
+    select: form.Select = None,
+    drop: form.Drop = None,
+    rename: form.Rename = None,
+    default_remap: form.DefaultRemap = True,
+    source_layout: form.SourceLayout = "auto",
+    source_tp: form.SourceTp = None,
+    layout_option: form.LayoutOption = None,
+    split: form.Split = None,
+    replicate: form.Replicate = None,
+    replicas: form.ReplicaRule = "exact",
+    max_file_size: form.MaxFileSize = "5GB",
+    device: form.Device = "auto",
+    memory: form.Memory = "512MiB",
+    staging: form.Staging = None,
+) -> Sweep:
+    """Convert each finished checkpoint below a folder that is not yet published."""
+    parameters = dict(locals())
+    request = sweep_of(parameters)
+    backlog = find(Handle(request))
+    if backlog.passed_over and not backlog.standings:
+        get_run_logger().warning("the glob matches none of %s", count(backlog.passed_over, "checkpoint"))
+    checkpoints = [
+        Swept(source=backlog.source.url_of(path), dest="", step=None, outcome="failed", detail=why)
+        for path, why in backlog.problems.items()
+    ]
+    for standing in backlog.standings:
+        outcome, detail = standing.outcome, standing.detail
+        if outcome is None:
+            outcome, detail = _convert(standing.checkpoint, backlog, request, parameters)
+        if outcome == "waiting":
+            get_run_logger().info(
+                "%s", printable(f"{standing.checkpoint.path} waits: {' '.join(detail.split())}")
+            )
+        checkpoints.append(backlog.record(standing, outcome, detail))
+    result = Sweep(source=backlog.source.url, dest=backlog.dest.url, checkpoints=tuple(checkpoints))
+    if broken := [
+        f"{c.source}: {' '.join(c.detail.split())[:300]}" for c in checkpoints if c.outcome == "failed"
+    ]:
+        raise Failure(RequestError(sweep_headline(result), broken), sweep_report(result))
+    return completed(result, sweep_headline(result), sweep_report(result))
+
+
+def _convert(
+    checkpoint: Checkpoint, backlog: Backlog, request: SweepRequest, parameters: dict[str, Any]
+) -> tuple[Outcome, str]:
+    """Whatever goes wrong here, even a bug, leaves the other checkpoints their turn."""
+    urls = dict(zip(("source", "dest"), backlog.urls(checkpoint), strict=True))
+    recorded = {
+        name: value for name, value in parameters.items() if name not in ("latest", "glob", "min_age")
+    }
+    recipe: Recipe = request.recipe.model_copy(update=urls)
+    # A lease that outlasts its expiry is a living run's, which is doing this very work.
+    with called_by(
+        Caller(recipe, root=backlog.dest.url, patience=1.5 * EXPIRY if backlog.dest.remote else 0)
+    ):
+        ended: object = convert(**recorded | urls, return_state=True).result(raise_on_failure=False)
+    if isinstance(ended, Conversion):
+        return ended.status, ""
+    if isinstance(ended, NonFiniteError | RottenError):
+        backlog.reject(checkpoint, ended)
+    return "waiting" if isinstance(ended, BusyError) else "failed", str(ended)

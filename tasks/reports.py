@@ -1,0 +1,177 @@
+"""The report that each run leaves, as Markdown."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from shardflow.errors import ShardflowError
+from shardflow.keymap import Arrangement
+from shardflow.manifest import KeyRecord
+from shardflow.results import Audit, Comparison, Conversion, Outcome, Sweep
+from shardflow.summaries import comparison_headline, findings_text, form_text, mismatch_text, source_form
+from shardflow.tasks.markdown import block, code, document, table
+from shardflow.tasks.split_picture import split_picture
+from shardflow.wording import collapse, count, size_text
+
+_OUTCOMES: dict[Outcome, str] = {
+    "failed": "failed",
+    "published": "published",
+    "planned": "planned",
+    "waiting": "waiting",
+    "already-published": "already published",
+    "older": "older than the latest",
+}
+
+
+def _facts(facts: dict[str, str]) -> str:
+    return "\n".join(f"- **{name}:** {text}" for name, text in facts.items() if text)
+
+
+def _warnings(warnings: Iterable[str]) -> str:
+    return "\n".join(f"- {code(warning)}" for warning in warnings)
+
+
+def _times(seconds: dict[str, float]) -> str:
+    return table([*seconds], [[f"{time:.2f} s" for time in seconds.values()]]) if seconds else ""
+
+
+def _names(keys: Iterable[str]) -> list[str]:
+    return collapse((key, "") for key in keys)
+
+
+def _keys(records: Iterable[KeyRecord]) -> str:
+    """What was left out comes first. Keys that differ only in their layer share a row."""
+    groups: dict[tuple[bool, str, str], list[KeyRecord]] = defaultdict(list)
+    for record in records:
+        pattern = ".".join("" if part.isdigit() else part for part in record.source.split("."))
+        groups[bool(record.to), pattern, record.rule].append(record)
+    rows = []
+    for (kept, _, rule), group in sorted(groups.items(), key=lambda item: item[0][0]):
+        before, after = _names(r.source for r in group), _names(key for r in group for key in r.to)
+        target = "the same" if after == before else _some(after)
+        rows.append([_some(before), target if kept else "left out", rule if kept else code(rule)])
+    return table(["In the source", "In the release", "What was done"], rows)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(code, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def conversion_headline(result: Conversion) -> str:
+    verb = {
+        "published": "Published",
+        "already-published": "Already published:",
+        "planned": "Dry run: would publish",
+    }
+    size = sum(file.size for file in result.files)
+    return f"{verb[result.status]} {form_text(result.layout, result.format, result.tp, size)}"
+
+
+def conversion_report(result: Conversion, arrangement: Arrangement) -> str:
+    earlier = "" if result.status == "published" else " (when it was published)"
+    facts = {
+        "Source": f"{code(result.source.url)} ({source_form(result.source)})",
+        "Release": code(result.dest),
+        "Model": code(result.model.describe()) if result.model else "",
+        "Verified": findings_text(result.verification) + earlier
+        if result.verification
+        else "nothing was written",
+        "Device": result.device or "",
+    }
+    files = [
+        [code(file.name), file.role, f"{file.size:,}", code(file.checksum) if file.checksum else ""]
+        for file in result.files
+    ]
+    sections = {
+        "": _facts(facts),
+        "Warnings": _warnings(result.warnings),
+        "Tensors on the ranks": "Shapes are one rank's.\n\n" + block(split_picture(arrangement)),
+        "Files": table(["Name", "Role", "Bytes", "Checksum"], files),
+        "Keys": _keys(result.key_map),
+        "Stage times": _times(result.seconds),
+        "Loading it": block(result.usage.splitlines()),
+    }
+    return document(conversion_headline(result), sections)
+
+
+def failure_report(error: ShardflowError, seconds: dict[str, float]) -> str:
+    return document("Failed", {"": block(str(error).splitlines()), "Stages that finished": _times(seconds)})
+
+
+def comparison_report(result: Comparison) -> str:
+    facts = {
+        "A": f"{code(result.a.url)} ({source_form(result.a)})",
+        "B": f"{code(result.b.url)} ({source_form(result.b)})",
+        "Compared": f"{count(result.tensors, 'tensor')} ({size_text(result.bytes)}) and "
+        f"{count(result.values, 'plain value')}, in {result.seconds:.1f} s",
+    }
+    lists = {
+        "Differences, worst first": (
+            ["Key", "Difference"],
+            [[m.key, mismatch_text(m)] for m in result.mismatches],
+        ),
+        "Only in A": (["Key"], [[name] for name in _names(result.only_in_a)]),
+        "Only in B": (["Key"], [[name] for name in _names(result.only_in_b)]),
+        "Not compared": (
+            ["Entry"],
+            [[line] for line in collapse((k.source, k.rule) for k in result.not_compared)],
+        ),
+    }
+    sections = {"": _facts(facts), "Warnings": _warnings(result.warnings)} | {
+        heading: table(header, [list(map(code, row)) for row in rows])
+        for heading, (header, rows) in lists.items()
+        if rows
+    }
+    return document(comparison_headline(result), sections)
+
+
+def sweep_headline(result: Sweep) -> str:
+    numbers = Counter(checkpoint.outcome for checkpoint in result.checkpoints)
+    parts = [f"{numbers[outcome]:,} {words}" for outcome, words in _OUTCOMES.items() if numbers[outcome]]
+    return ", ".join(parts) or "No checkpoints"
+
+
+def sweep_report(result: Sweep) -> str:
+    sections = {"": _facts({"Source": code(result.source), "Destination": code(result.dest)})}
+    for outcome, words in _OUTCOMES.items():
+        rows = [
+            [
+                code(checkpoint.source.removeprefix(result.source).lstrip("/") or "."),
+                "" if checkpoint.step is None else f"{checkpoint.step:,}",
+                code(" ".join(checkpoint.detail.split())[:600] or checkpoint.dest),
+            ]
+            for checkpoint in result.checkpoints
+            if checkpoint.outcome == outcome
+        ]
+        last = "Why" if outcome in ("failed", "waiting") else "Release"
+        sections[words.capitalize()] = table(["Checkpoint", "Step", last], rows) if rows else ""
+    return document(sweep_headline(result), sections)
+
+
+def audit_headline(result: Audit) -> str:
+    judged = [release for release in result.releases if not release.in_flux]
+    if damaged := sum(bool(release.problems) for release in judged):
+        return f"{damaged:,} of {count(len(judged), 'release')} failed the audit"
+    return f"{count(len(judged), 'release')} intact, {size_text(sum(release.bytes for release in judged))}"
+
+
+def audit_report(result: Audit) -> str:
+    def name(manifest: str) -> str:
+        return code(manifest.removeprefix(result.prefix).lstrip("/"))
+
+    faults = [[name(r.manifest), code(problem)] for r in result.releases for problem in r.problems]
+    intact = [
+        [name(r.manifest), f"{r.files:,}", size_text(r.bytes)]
+        for r in result.releases
+        if not r.problems and not r.in_flux
+    ]
+    sections = {
+        "": _facts({"Prefix": code(result.prefix)}),
+        "Faults": table(["Release", "Fault"], faults) if faults else "",
+        "Being replaced, so not judged": "\n".join(
+            f"- {name(r.manifest)}" for r in result.releases if r.in_flux
+        ),
+        "Intact": table(["Release", "Files", "Size"], intact) if intact else "",
+    }
+    return document(audit_headline(result), sections)

@@ -1,0 +1,33 @@
+"""The tasks that only read: of the sweep, the comparison and the audit."""
+
+from typing import Any
+
+from shardflow.auditing import audit_releases
+from shardflow.progress import Progress
+from shardflow.recipe import Recipe
+from shardflow.results import Audit, Comparison
+from shardflow.sweeping.request import SweepRequest
+from shardflow.sweeping.standing import Backlog
+from shardflow.tasks.running import Handle, as_task
+
+
+@as_task
+def find(request: Handle[SweepRequest]) -> Backlog:
+    """List both trees, and tell the finished checkpoints that are not yet published."""
+    return Backlog(request.record)
+
+
+@as_task
+def compare(
+    a: str, b: str, atol: Any, rtol: Any, options: Handle[dict[str, Any]], progress: Progress
+) -> Handle[Comparison]:
+    """Read both checkpoints side by side."""
+    from shardflow.comparing.findings import compare_sources
+
+    return Handle(compare_sources(a, b, atol, rtol, options.record, progress))
+
+
+@as_task
+def audit(request: Handle[Recipe], progress: Progress) -> Handle[Audit]:
+    """Check the size and checksum of every file that a manifest lists."""
+    return Handle(audit_releases(request.record, progress))

@@ -1,0 +1,179 @@
+"""The deployments under `shardflow serve`, driven as their users drive them."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import shardflow
+from benchmarks import synthetic
+from benchmarks.servers import serving_shardflow
+from tests.checkpoints import COSMOS, assert_same, distinct, llama_state, read, save_cosmos, save_llama
+from tests.flows.server import eventually
+from tests.oracles import reference
+
+STAGES = ["fetch", "remap", "shard", "verify", "publish"]
+ROOT = Path(__file__).parents[2]
+
+
+def test_four_deployments_with_no_schedule_and_a_form_that_explains_itself(served):
+    for name in ("convert/on-demand", "sweep/scheduled", "compare/on-demand", "audit/scheduled"):
+        deployment = served.call("GET", f"deployments/name/{name}")
+        assert (deployment["schedules"], deployment["paused"]) == ([], False)
+        schema = deployment["parameter_openapi_schema"]
+        for field, shown in schema["properties"].items():
+            assert shown["title"][0].isupper()
+            assert shown["description"].endswith(".")
+            assert "default" in shown or field in schema["required"]
+            assert shown.get("default") in shown.get("enum", [shown.get("default")])
+            assert "anyOf" not in shown
+
+
+def test_deployment_run_publishes_and_leaves_a_graph_a_report_and_an_event(served, cosmos, out):
+    run = served.watch("convert/on-demand", source=cosmos, dest=out, tp=2, name=100, drop="*.0.ffn_norm.*")
+    expected = {k: v for k, v in synthetic.state_dict(COSMOS).items() if ".0.ffn_norm." not in k}
+    assert_same([read(out / f"100_model_mp_{rank}.pt") for rank in range(2)], reference.split(expected, 2))
+    assert run["name"] == "source/model.pt → tp 2"
+    assert served.tasks(run["id"], 5) == [(stage, "COMPLETED", 1) for stage in STAGES]
+    nodes = dict(served.call("GET", f"flow_runs/{run['id']}/graph-v2")["nodes"])
+    edges = {
+        (nodes[parent["id"]]["label"], node["label"]) for node in nodes.values() for parent in node["parents"]
+    }
+    assert {tuple(label.rpartition(" ")[2] for label in edge) for edge in edges} == set(
+        itertools.pairwise(STAGES)
+    )
+    report = served.report(run["id"])
+    for file in shardflow.verify(out).files:
+        assert f"` {file.name} ` | {file.role} | {file.size:,} | ` {file.checksum} `" in report
+    for fact in (str(cosmos), "dropped: --drop", "Split by columns", "byte for byte", "| fetch | remap |"):
+        assert fact in report
+    (event,) = eventually(lambda: served.releases(out))
+    assert (event["manifest"], event["tp"]) == (str(out / "100.shardflow.json"), 2)
+
+
+def test_a_bad_request_fails_once_with_our_message_as_its_state(served, cosmos, out):
+    run = served.watch("convert/on-demand", code=1, source=cosmos, dest=out, tp=3)
+    with pytest.raises(shardflow.RequestError) as refusal:
+        shardflow.convert(cosmos, out, tp=3)
+    assert (run["state_type"], run["state"]["message"], run["run_count"]) == ("FAILED", str(refusal.value), 1)
+    assert served.tasks(run["id"], 3)[-1] == ("shard", "FAILED", 1)
+    assert "8 heads do not divide by 3" in served.report(run["id"])
+    assert "Traceback" not in eventually(
+        lambda: "Finished in state Failed" in (logs := served.logs(run["id"])) and logs
+    )
+
+
+def test_bucket_to_bucket_with_a_block_and_then_an_audit_and_a_comparison(served, bucket, block, cosmos):
+    source, name = bucket.put("in/model.pt", cosmos.read_bytes()), block(json.dumps(bucket.options))
+    dest = bucket.url("out/tp4")
+    runs = [
+        served.start(
+            "convert/on-demand",
+            source=source,
+            dest=dest,
+            tp=4,
+            source_credentials=name,
+            dest_credentials=name,
+        )
+    ]
+    assert served.ended(runs[0])["state_type"] == "COMPLETED"
+    assert shardflow.verify(dest, against=cosmos, dest_option=bucket.options).comparison.tensors == 25
+    runs.append(served.start("compare/on-demand", a=source, b=dest, a_credentials=name))
+    runs.append(served.start("audit/scheduled", prefix=bucket.url("out"), credentials=name))
+    assert served.ended(runs[1])["state"]["message"] == "The checkpoints are equal, byte for byte"
+    assert served.ended(runs[2])["state"]["message"].startswith("1 release intact")
+    assert bucket.server.secret.encode() not in served.everything_stored()
+
+
+def test_progress_is_live_and_cancel_cleans_up(served, bucket, proxy, block, cosmos):
+    proxy.rule = lambda request: "stall" if request.kind == "put" and "_mp_1" in request.key else None
+    run = served.start(
+        "convert/on-demand",
+        source=cosmos,
+        dest=bucket.url("out"),
+        tp=2,
+        dest_credentials=block(proxy.options),
+    )
+    (progress,) = eventually(lambda: served.artifacts(run, "progress"))
+    assert re.fullmatch(r"shard: .+ of 121 kB.*", progress["description"])
+    assert any("_mp_0" in name for name in bucket.contents("out"))
+    served.cancel(run)
+    assert served.ended(run)["state_type"] == "CANCELLED"
+    assert bucket.contents("out") == {}
+    assert json.loads(
+        bucket.client.get_object(Bucket=bucket.name, Key="out/.shardflow.lease")["Body"].read()
+    ) == {"holder": None}
+
+
+def test_retry_after_a_crashed_worker_finishes_the_job(served, bucket, proxy, block, cosmos, out):
+    proxy.rule = lambda request: "stall" if request.kind == "get" and list(out.glob(".*/*_mp_*")) else None
+    source = bucket.put("model.pt", cosmos.read_bytes())
+    run = served.start(
+        "convert/on-demand", source=source, dest=out, tp=2, source_credentials=block(proxy.options)
+    )
+    eventually(lambda: list(out.glob(".*/*_mp_*")))
+    os.kill(int((out / ".shardflow.lease").read_text().split()[1]), signal.SIGKILL)
+    assert served.ended(run)["state_type"] == "CRASHED"
+    proxy.rule = lambda request: None
+    served.python("-m", "prefect", "flow-run", "retry", run)
+    assert served.ended(run)["state_type"] == "COMPLETED"
+    assert shardflow.verify(out, against=cosmos).comparison.tensors == 25
+    assert not list(out.glob(".*"))
+
+
+def test_the_example_rolls_out_only_forwards(served, tmp_path, out):
+    from shardflow.flows.convert import convert
+
+    command, log = [sys.executable, ROOT / "deployments" / "rollout.py"], tmp_path / "rollout.log"
+    with serving_shardflow(command, log, served.environment, ready="is being served"):
+        source = save_cosmos(tmp_path / "model.pt")
+        convert(str(source), str(out / "step-10"))
+        eventually(lambda: f"rolling out {out}/step-10" in log.read_text())
+        for step in ("step-9", "best", "step-11"):
+            convert(str(source), str(out / step))
+        eventually(lambda: f"rolling out {out}/step-11" in log.read_text())
+    started = served.query("flow_runs", flows={"name": {"any_": ["roll-out"]}})
+    assert sorted(int(run["parameters"]["step"]) for run in started) == [10, 11]
+
+
+@pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
+def test_the_form_starts_a_run_whose_report_shows_keys_as_text(served, tmp_path, out):
+    odd = [
+        "<img src=x onerror=alert(1)>",
+        "[a](https://example.invalid) | `b` **c**",
+        "d\\|e www.example.invalid",
+    ]
+    source = save_llama(tmp_path / "my *model*", llama_state() | {key: distinct(key, (2,)) for key in odd})
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.route("**/*", lambda r: r.continue_() if r.request.url.startswith(served.ui) else r.abort())
+        page.set_default_timeout(30_000)
+        deployment = served.call("GET", "deployments/name/convert/on-demand")
+        page.goto(f"{served.ui}/v2/deployments/deployment/{deployment['id']}/run")
+        page.get_by_label("Source", exact=True).fill(f"{source}\n")
+        page.get_by_label("Destination", exact=True).fill(str(out))
+        page.get_by_text("keep", exact=True).click()
+        page.get_by_role("option", name="bfloat16").click()
+        page.get_by_role("button", name="Submit").click()
+        (run,) = eventually(
+            lambda: [r for r in served.query("flow_runs") if r["parameters"].get("dest") == str(out)]
+        )
+        assert served.ended(run["id"])["state_type"] == "COMPLETED"
+        assert str(read(out / "model.safetensors")["lm_head.weight"].dtype) == "torch.bfloat16"
+
+        page.goto(f"{served.ui}/v2/runs/flow-run/{run['id']}")
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_role("link").filter(has_text="convert-report").first.click()
+        expect(page.get_by_role("heading", name="Published hf, safetensors, 1 rank").first).to_be_visible(
+            timeout=30_000
+        )
+        shown = page.locator("td code, li code").all_inner_texts()
+        assert {*odd[:2], "d\\\\x7ce www.example.invalid", f"{source}/model.safetensors"} <= set(shown)
+        assert page.locator("img[src=x], a[href*='example.invalid']").count() == 0
