@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PACKAGES := engine cli flows tasks storage
 
-.PHONY: demo serve test lint bench bench-local bench-s3 bench-service install
+.PHONY: demo serve test lint bench bench-local bench-s3 bench-dcp bench-service install
 
 demo: install
 	$(BIN)/shardflow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct out/smollm2-tp3 --tp 3 --prefect
@@ -20,9 +20,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardflow -p benchmarks
 
-bench: bench-local bench-s3 bench-service
+bench: bench-local bench-s3 bench-dcp bench-service
 
-bench-local bench-s3 bench-service: bench-%: install
+bench-local bench-s3 bench-dcp bench-service: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 install: $(VENV)/.linked

@@ -22,13 +22,13 @@ class Run:
     said: str
 
 
-def measure(command: Sequence[object]) -> Run:
+def measure(command: Sequence[object], codes: Sequence[int] = (0,)) -> Run:
     start = time.monotonic()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert process.stdout is not None
     said = process.stdout.read().decode()
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in codes or "Traceback" in said:
         raise SystemExit(f"{command} failed:\n{said}")
     return Run(time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), said)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 _OUTPUT, _SOURCE, _KEYS, _STORAGE, _RUN = "Output", "Reading the source", "Keys", "Storage", "Running"
+_MESH = "The rest of the mesh, for DCP"
 
 
 def _option(panel: str, flag: str, metavar: str | None, text: str) -> Any:
@@ -12,6 +13,12 @@ def _option(panel: str, flag: str, metavar: str | None, text: str) -> Any:
 
 
 Tp = Annotated[str | None, _option(_OUTPUT, "--tp", "N", "Tensor-parallel ranks to write. Default: 1.")]
+DpShard = Annotated[
+    str | None, _option(_MESH, "--dp-shard", "N", "FSDP shards; -1 takes the rest of the world.")
+]
+DpReplicate = Annotated[str | None, _option(_MESH, "--dp-replicate", "N", "Data-parallel replicas.")]
+Cp = Annotated[str | None, _option(_MESH, "--cp", "N", "Context-parallel ranks, over which FSDP shards too.")]
+WorldSize = Annotated[str | None, _option(_MESH, "--world-size", "N", "Default: the product of the degrees.")]
 Layout = Annotated[
     str | None, _option(_OUTPUT, "--layout", "NAME", "cosmos, cosmos-te or hf. Default: the source's.")
 ]
@@ -21,7 +28,9 @@ LayoutOption = Annotated[
 ]
 Format = Annotated[
     str | None,
-    _option(_OUTPUT, "--format", "NAME", "torch or safetensors. Default: the layout's, else the source's."),
+    _option(
+        _OUTPUT, "--format", "NAME", "torch, safetensors or dcp. Default: the layout's, else the source's."
+    ),
 ]
 Name = Annotated[
     str | None, _option(_OUTPUT, "--name", "NAME", "The release's name. Default: the source's stem.")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardflow.api import compare, convert, inspect, load, verify
     from shardflow.errors import RequestError, ShardflowError, StorageError, VerificationError
+    from shardflow.load_planner import RenameLoadPlanner
+    from shardflow.parallel_dims import ParallelDims
     from shardflow.recipe import Recipe
     from shardflow.results import Comparison, Conversion, Inspection, Verification
 
@@ -13,7 +15,9 @@ __all__ = [
     "Comparison",
     "Conversion",
     "Inspection",
+    "ParallelDims",
     "Recipe",
+    "RenameLoadPlanner",
     "RequestError",
     "ShardflowError",
     "StorageError",
@@ -30,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Export on first use, so that importing the package costs nothing."""
     if name in __all__:
-        for module in ("errors", "recipe", "results", "api"):
+        for module in ("errors", "parallel_dims", "recipe", "results", "api", "load_planner"):
             if (value := getattr(importlib.import_module(f"shardflow.{module}"), name, None)) is not None:
                 return value
     raise AttributeError(f"module 'shardflow' has no attribute {name!r}")

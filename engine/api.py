@@ -28,6 +28,10 @@ _OUTPUT_OPTIONS = {
     "dest_option",
     "staging",
     "format",
+    "dp_shard",
+    "dp_replicate",
+    "cp",
+    "world_size",
     "name",
     "max_file_size",
     "overwrite",
@@ -98,7 +102,7 @@ def load(
         source = stages.fetch(job)
         target = aim(source, stages.remap(job, source), recipe, to_files=False)
         with job.stage("load"), source.pinned():
-            check_source(source.url, target.keymap, recipe.memory, target_device)
+            check_source(source.url, target.keymap, recipe.memory, target_device, chunks_too=True)
             nodes = rank_tensors(target.keymap, canonical_tensors(target.keymap), rank)
             tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.files))
     for warning in target.warnings:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardflow.identify import Identity, key_pattern
-from shardflow.index import Rank, Stored
-from shardflow.key_rules import matches
+from shardflow.index import Rank, Tensor
+from shardflow.key_rules import is_adapter, matches
 from shardflow.keymap import Arrangement, Weight, extra_row
 from shardflow.layouts.table import COPY, Layout, Row
 from shardflow.model import Axis, Model
@@ -17,6 +17,7 @@ from shardflow.remap import Remapped
 from shardflow.wording import Problem, some
 
 _INNER_MODULE = re.compile(r"(?<!^model)(?<!^state_dict)(?<!^module)\.module\.")
+_TIED = "dropped: tied to"
 _Entry = tuple[Row, dict[str, tuple[Axis, ...]]]
 
 
@@ -107,10 +108,63 @@ def bind(identity: Identity, remapped: Remapped, recipe: Recipe, recorded: dict[
             if stripped
             else []
         )
-    if model is not None or layout.has_sidecars:
-        adapters = [key for key in unknown if ".lora_" in key or ".base_layer." in key]
+    adapters = [key for key in unknown if is_adapter(key) or ".base_layer." in key]
+    if layout.families:
         problems += [(key, "part of a LoRA adapter; merge it into the weights first") for key in adapters]
+    elif adapters:
+        warnings.append(f"LoRA adapters are carried over, not merged into the weights: {some(adapters, 2)}")
     return Bound(identity, remapped, arrangement, tuple(unknown), problems, warnings)
+
+
+def with_tied_head(bound: Bound) -> Bound:
+    """For a consumer that asks for a tied table under both its names."""
+    model, arrangement = bound.identity.model, bound.arrangement
+    embedding = next((row for row in arrangement.rows if row.parts == ("embedding",)), None)
+    if model is None or not model.tied or embedding is None or "head" in arrangement.weights:
+        return bound
+    head = next(row for row, _ in table(arrangement.layout, model) if row.parts == ("head",))
+    tensors = [rank[embedding.key] for rank in bound.remapped.ranks]
+    origin = next((key for key, why in bound.remapped.left_out.items() if why.startswith(_TIED)), None)
+    return _with_rows(
+        bound,
+        [(head, arrangement.weights["embedding"], tensors, origin or bound.remapped.origins[embedding.key])],
+    )
+
+
+def with_pickled_entries(bound: Bound) -> Bound:
+    """The entries of a DCP that are no tensors, as bytes to be carried over."""
+    return _with_rows(
+        bound,
+        [
+            (
+                extra_row(key, COPY),
+                Weight(_own_axes(value.stored, COPY, 1), value.stored.dtype),
+                [value.stored],
+                origin,
+            )
+            for key, (origin, value) in bound.remapped.values.items()
+            if value.stored is not None and key not in bound.remapped.origins
+        ],
+    )
+
+
+def _with_rows(bound: Bound, added: list[tuple[Row, Weight, list[Tensor], str]]) -> Bound:
+    """Each with its tensor on every rank, and its name in the source."""
+    keys, before = bound.remapped, bound.arrangement
+    origins = {row.key: origin for row, _, _, origin in added}
+    restored = set(origins.values())
+    remapped = replace(
+        keys,
+        ranks=[
+            rank | {row.key: each[number] for row, _, each, _ in added}
+            for number, rank in enumerate(keys.ranks)
+        ],
+        origins=keys.origins | origins,
+        left_out={key: why for key, why in keys.left_out.items() if key not in restored},
+    )
+    weights = before.weights | {row.parts[0]: weight for row, weight, _, _ in added}
+    rows = (*before.rows, *(row for row, _, _, _ in added))
+    return replace(bound, remapped=remapped, arrangement=replace(before, rows=rows, weights=weights))
 
 
 def uneven(arrangement: Arrangement, row: Row, tp: int) -> str | None:
@@ -123,7 +177,7 @@ def uneven(arrangement: Arrangement, row: Row, tp: int) -> str | None:
     return None
 
 
-def _own_axes(tensor: Stored, split: int | None, tp: int) -> tuple[Axis, ...]:
+def _own_axes(tensor: Tensor, split: int | None, tp: int) -> tuple[Axis, ...]:
     nouns = ("rows", "columns") if len(tensor.shape) <= 2 else ()
     return tuple(
         Axis(n * tp if axis == split else n, nouns[axis] if nouns else f"entries of dim {axis}")
@@ -142,7 +196,7 @@ class _UserRules:
         self.otherwise: list[int | None] = [COPY] if self._rules.pop("--replicate *", None) else []
         self.unused = dict.fromkeys(self._rules)
 
-    def splits(self, key: str, tensor: Stored, problems: list[Problem]) -> list[int | None]:
+    def splits(self, key: str, tensor: Tensor, problems: list[Problem]) -> list[int | None]:
         found = {rule: split for rule, (glob, split) in self._rules.items() if matches(key, glob)}
         dims = len(tensor.shape)
         for rule, split in found.items():
@@ -188,5 +242,5 @@ def _settle_tie(remapped: Remapped, model: Model, known: dict[str, _Entry]) -> R
         return remapped if embedding in remapped.dropped else _rename(remapped, {head: embedding})
     if any(rank[head] != rank[embedding] for rank in remapped.ranks):
         return remapped
-    left_out = remapped.left_out | {remapped.origins[head]: f"dropped: tied to {embedding}"}
+    left_out = remapped.left_out | {remapped.origins[head]: f"{_TIED} {embedding}"}
     return replace(_rename(remapped, {head: None}), left_out=left_out)

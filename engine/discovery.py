@@ -6,20 +6,28 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shardflow.configs import parse_json
 from shardflow.errors import IncompleteError, RequestError
+from shardflow.formats.dcp_reader import METADATA, RANK_METADATA
 from shardflow.layouts import LAYOUTS, RANK_PATTERNS
-from shardflow.layouts.names import INDEX_SUFFIX, PART, part_names
-from shardflow.storage.folder import Folder, is_plain_name
+from shardflow.layouts.names import INDEX_SUFFIX, PART, WORLD_RANK, part_names
+from shardflow.loose_names import is_state_file, numbered_siblings
+from shardflow.storage.folder import Folder, is_hidden, is_plain_name
 from shardflow.wording import count, number_ranges, some, suggestion
 
 _WEIGHTS = re.compile(r".+\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?")
 _RANK_STATE = re.compile(r"(?P<name>.+)_(optim|scheduler)_mp_(?P<rank>[0-9]{1,6})\.pt")
-_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?)\.(pt|pth|bin)")
+_TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
+)
 _TRANSFORMERS_ORDER = [
     name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
 ]
+
+
+Kind = Literal["files", "dtensors", "dcp"]
 
 
 @dataclass
@@ -31,6 +39,7 @@ class Candidate:
     """What a user would point at: the file, the index, or the first rank."""
     members: dict[int, str] = field(default_factory=dict)
     """Files by rank, or by part."""
+    kind: Kind = "files"
     sharded: bool = False
     stated_count: int | None = None
     """The number of ranks or parts, where the names tell it."""
@@ -49,6 +58,8 @@ class Found:
     numbering: tuple[list[int], int] | None = None
     """For files that are named as ranks: their numbers, and how many the names lead one to expect."""
     count_is_certain: bool = True
+    kind: Kind = "files"
+    """For the other kinds, `ranks` holds the files that make up one index: the ranks', or DCP's metadata."""
     weight_map: dict[str, str] | None = None
     companion: str | None = None
     """The index, or the weightless file beside the ranks."""
@@ -62,11 +73,20 @@ def stem(file: str) -> str:
 def candidates(files: Iterable[str]) -> list[Candidate]:
     found: dict[object, Candidate] = {}
     for file in sorted(files):
+        if file == METADATA or RANK_METADATA.fullmatch(file) or file.endswith(".distcp"):
+            members = found.setdefault(METADATA, Candidate("model", METADATA, kind="dcp")).members
+            members[len(members)] = file
+            continue
         if file.startswith(".") or _RANK_STATE.fullmatch(file):
             continue
-        if match := next(filter(None, (pattern.fullmatch(file) for pattern in RANK_PATTERNS)), None):
+        if match := WORLD_RANK.fullmatch(file):
+            world = int(match["world"])
+            key: object = (match["name"], world, match["suffix"])
+            ranks = found.setdefault(key, Candidate(match["name"], file, kind="dtensors", stated_count=world))
+            ranks.members[int(match["rank"])] = file
+        elif match := next(filter(None, (pattern.fullmatch(file) for pattern in RANK_PATTERNS)), None):
             tp = int(match["tp"]) if "tp" in match.groupdict() else None
-            key: object = (match.re, match["name"], tp, file.rpartition(".")[2])
+            key = (match.re, match["name"], tp, file.rpartition(".")[2])
             ranks = found.setdefault(key, Candidate(match["name"], file, sharded=True, stated_count=tp))
             if (other := ranks.members.setdefault(int(match["rank"]), file)) != file:
                 raise RequestError(f"{other} and {file} both claim to be rank {int(match['rank'])}")
@@ -79,11 +99,24 @@ def candidates(files: Iterable[str]) -> list[Candidate]:
 
 
 def discover(
-    folder: Folder, files: list[str], target: str | None, holds_weights: Callable[[str], bool], tp: int | None
+    folder: Folder,
+    files: list[str],
+    target: str | None,
+    holds_weights: Callable[[str], bool],
+    holds_shards: Callable[[str], bool],
+    tp: int | None,
 ) -> Found:
     """`target` is the name that the user gave in the folder, if any. A stated `tp` asks for the ranks."""
     everything = candidates(files)
+    if target is not None or not any(c.label in _TRANSFORMERS_ORDER or c.kind != "files" for c in everything):
+        everything = _with_shards_grouped(everything, files, target, holds_shards)
     chosen = _choose(folder, everything) if target is None else _named(folder, files, everything, target)
+    if chosen.kind != "files":
+        if tp is not None:
+            raise RequestError(
+                f"{folder.url_of(chosen.label)} records its own mesh, so it takes no --source-tp"
+            )
+        return _chunks(folder, chosen, _others(everything, chosen, target))
     if chosen.sharded:
         stub = f"{chosen.name}.pt"
         beside = stub if stub in files and _has_placeholder(chosen) and not holds_weights(stub) else None
@@ -103,6 +136,37 @@ def discover(
     if chosen.label.endswith(INDEX_SUFFIX):
         return _parts(folder, chosen, files, ignored)
     return Found(chosen.name, [[chosen.label]], ignored=ignored)
+
+
+def _with_shards_grouped(
+    everything: list[Candidate], files: list[str], target: str | None, holds_shards: Callable[[str], bool]
+) -> list[Candidate]:
+    """Scripts name their DTensor files as they like. Only a file's content tells rank 1 from step 1."""
+    singles = [c.label for c in everything if not c.members and (target or not is_state_file(c.name))]
+    grouped = {file for candidate in everything for file in candidate.members.values()}
+    first = target or next((label for label in singles if numbered_siblings(label, singles)), None)
+    if first is None or first not in files or first in grouped or not holds_shards(first):
+        return everything
+    name, members = numbered_siblings(first, files) or (stem(first), {0: first})
+    ranks = Candidate(name, members[min(members)], members, kind="dtensors")
+    return [ranks, *(c for c in everything if c.label not in members.values() and not is_state_file(c.name))]
+
+
+def _chunks(folder: Folder, chosen: Candidate, ignored: tuple[str, ...]) -> Found:
+    files = chosen.files()
+    if chosen.kind == "dcp":
+        files = [METADATA] if METADATA in files else list(filter(RANK_METADATA.fullmatch, files))
+        if not files:
+            advice = (
+                "It is written last. If the save has finished, copy the folder again with its hidden files."
+            )
+            raise IncompleteError(f"{folder.url} has DCP's data files, but no {METADATA}", advice=advice)
+    else:
+        numbers = sorted(chosen.members)
+        from_one = chosen.stated_count is None and numbers == list(range(1, len(numbers) + 1))
+        if not from_one:
+            check_ranks(folder.url_of(chosen.name), numbers, chosen.stated_count or numbers[-1] + 1)
+    return Found(chosen.name, [files], kind=chosen.kind, ignored=ignored)
 
 
 def _has_placeholder(candidate: Candidate) -> bool:
@@ -141,7 +205,9 @@ def _distinct(everything: list[Candidate], stands_apart: Callable[[str], bool]) 
 def _choose(folder: Folder, everything: list[Candidate]) -> Candidate:
     distinct = _distinct(everything, lambda name: False)
     if not distinct:
-        advice = "Looked for .safetensors, .pt, .pth, .bin and .ckpt files. Name a file to read any other."
+        advice = "Looked for DCP, .safetensors, .pt, .pth, .bin and .ckpt. Name a file to read any other."
+        if inner := sorted(name for name in folder.children() if not is_hidden(name)):
+            advice += f" Or name a folder in it: {some(inner)}."
         raise RequestError(f"{folder.url} holds no checkpoint", advice=advice)
     if len(distinct) > 1:
         names = [c.label + (f" ({count(len(c.members), 'rank')})" if c.sharded else "") for c in distinct]

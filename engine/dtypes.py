@@ -62,6 +62,9 @@ DTYPES = {
     )
 }
 
+PICKLED = DType("pickled", 1)
+"""The bytes of a DCP entry that is no tensor. They are carried from one DCP to another, and never opened."""
+
 CANONICAL_NAN = {
     "bfloat16": 0x7FC0,
     "float16": 0x7E00,

@@ -1,4 +1,4 @@
-"""The three ways a run fails, each with its exit code, and the cases that a sweep tells apart."""
+"""The three ways a run fails, each with its exit code, and the cases that callers tell apart."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -42,6 +42,10 @@ class StorageError(ShardflowError):
     """Reading or writing failed."""
 
     exit_code = 3
+
+
+class MeshError(RequestError, ValueError):
+    """Training code expects a ValueError, and the pipeline one of its own."""
 
 
 class NonFiniteError(VerificationError):

@@ -9,7 +9,7 @@ import einops
 import torch
 
 from shardflow import numerics
-from shardflow.index import Box, Stored, slices_in, with_axis
+from shardflow.index import Box, Tensor, slices_in, with_axis
 from shardflow.lazy import Cast, Concat, Mean, Node, Rearrange, Slice, Zeros, slices
 from shardflow.workspace import Workspace, carrier
 
@@ -53,7 +53,7 @@ def _value(node: Node, leaves: _Leaves, device: torch.device) -> torch.Tensor:
 
 def _read(workspace: Workspace, leaves: Iterable[Slice]) -> _Leaves:
     """Neighbouring slices, such as all ranks' strips of the same rows, are read as one block."""
-    wanted: dict[Stored, set[Box]] = defaultdict(set)
+    wanted: dict[Tensor, set[Box]] = defaultdict(set)
     for leaf in leaves:
         wanted[leaf.stored].add(leaf.box)
     blocks = [(stored, *block) for stored, boxes in wanted.items() for block in join_boxes(boxes)]

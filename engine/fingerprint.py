@@ -19,11 +19,12 @@ OUTPUT_REVISION = 1
 _SHAPING = {
     "tp", "layout", "format", "name", "dtype", "keep_dtype", "source_layout", "source_tp", "layout_option",
     "default_remap", "select", "drop", "rename", "split", "replicate", "replicas", "max_file_size",
+    "dp_replicate", "cp",
 }  # fmt: skip
 
 
 def shaping_options(recipe: Recipe) -> dict[str, Any]:
-    return recipe.model_dump(mode="json", include=_SHAPING)
+    return recipe.model_dump(mode="json", include=_SHAPING) | {"dp_shard": recipe.mesh.dp_shard}
 
 
 def changed_options(recipe: Recipe, release: Manifest) -> list[str]:

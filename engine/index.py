@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 from shardflow.dtypes import DType
 from shardflow.storage.folder import File
+
+if TYPE_CHECKING:
+    from shardflow.chunks import Chunked
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -28,9 +32,23 @@ def with_axis(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], (start, stop), *box[axis + 1 :])
 
 
+def moved(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return tuple((start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True))
+
+
 def slices_in(box: Box, outer: Box) -> tuple[slice, ...]:
     """Picks `box` out of a block that holds `outer`."""
-    return tuple(slice(start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True))
+    return tuple(slice(*side) for side in moved(box, outer))
+
+
+def nbytes(dtype: DType, shape: Shape) -> int:
+    return math.prod(shape) * dtype.size
+
+
+def is_possible(shape: Shape) -> bool:
+    """An axis of length 0, or a stride of 0, lets a small file claim a shape that no tensor can have."""
+    return math.prod(filter(None, shape)) < 1 << 56
 
 
 def row_major(shape: Shape) -> Shape:
@@ -63,7 +81,7 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
+        return nbytes(self.dtype, self.shape)
 
     @property
     def contiguous(self) -> bool:
@@ -85,6 +103,8 @@ class Value:
     content: bool | int | float | str | None = None
     unfold: Callable[[], dict[Path, Value]] | None = field(default=None, compare=False)
     """What is inside, by relative path. Only a comparison asks, so nothing is read or walked before."""
+    stored: Stored | None = None
+    """Its bytes, where they are an item of their own, as in DCP."""
 
     @property
     def plain(self) -> bool:
@@ -98,7 +118,26 @@ class Unreadable:
     reason: str
 
 
-Entry = Stored | Value | Unreadable
+@dataclass(frozen=True, slots=True)
+class UnreadableShard(Unreadable):
+    """Of a DTensor, so its file is one rank's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """What one rank saved of a DTensor."""
+
+    stored: Stored
+    shape: Shape
+    """Of the whole tensor."""
+    box: Box | None
+    """None on a rank outside its mesh."""
+    world: int
+    """The job had at least so many ranks."""
+
+
+Tensor: TypeAlias = "Stored | Chunked"
+Entry: TypeAlias = "Tensor | Shard | Value | Unreadable"
 Index = dict[Path, Entry]
-Rank = dict[str, Stored]
+Rank = dict[str, Tensor]
 """One rank's tensors by key."""

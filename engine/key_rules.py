@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -17,10 +18,13 @@ _STATE = re.compile(
     r"(optim|optimizers?|(lr_|opt_param_)?schedulers?|(grad_)?scaler|data_?loader|(\w+_)?rng)(_states?|_state_dict)?"
     r"|train(er)?_state"
 )
-_ADAPTER = re.compile(r"(^|[._])lora_(A|B|a|b|up|down|embedding_[AB]|magnitude_vector)(\.|$)")
+_ADAPTER = re.compile(r"(^|\.)lora_|_lora_(A|B|a|b|up|down)(\.|$)|\.lora\.(up|down)\.")
 
+DEFAULT_STEPS = ("taken out of the container", "wrapper", "legacy expert name")
+"""How the words for each of the default renamings start."""
 TRAINING_STATE = "dropped: training state"
 USER_DROP = "dropped: --drop"
+UNSELECTED = "dropped: outside --select"
 
 
 def matches(key: str, glob: str) -> bool:
@@ -36,23 +40,22 @@ def is_adapter(key: str) -> bool:
     return _ADAPTER.search(key) is not None
 
 
-def current_name(key: str) -> str:
-    """Without wrappers, and with today's names for the experts. A key's last segment is never a wrapper."""
+def _unwrapped(key: str) -> str:
+    """A key's last segment is never a wrapper."""
     *modules, leaf = key.split(".")
-    key = ".".join([*(module for module in modules if module not in _WRAPPERS), leaf])
-    return _LEGACY_EXPERTS.sub(r"\1experts.\2", key)
+    return ".".join([*(module for module in modules if module not in _WRAPPERS), leaf])
 
 
 def container_of(index: Index) -> Path:
+    return container_around([path for path, entry in index.items() if not isinstance(entry, Value)])
+
+
+def container_around(tensors: Collection[Path]) -> Path:
     """The nesting around the weights, while only one container can be meant."""
     container: Path = ()
     while True:
         depth = len(container)
-        inner = {
-            path[depth]
-            for path, entry in index.items()
-            if len(path) > depth + 1 and path[:depth] == container and not isinstance(entry, Value)
-        }
+        inner = {path[depth] for path in tensors if len(path) > depth + 1 and path[:depth] == container}
         names = inner.intersection(CONTAINERS)
         if len(names) != 1 or (container and len(inner) > 1):
             return container
@@ -83,7 +86,15 @@ class Opening:
             return key, f"beside the container {'.'.join(self.container)}, which the other side lacks"
         if "_extra_state" in key.split("."):
             return key, "dropped: _extra_state"
-        return current_name(key), None
+        return _LEGACY_EXPERTS.sub(r"\1experts.\2", _unwrapped(key)), None
+
+    def steps(self, path: Path) -> list[str]:
+        """What `key` does to a name, in words."""
+        inside = bool(self.container) and path[: len(self.container)] == self.container
+        key = ".".join(path[len(self.container) :] if inside else path)
+        steps = [f"taken out of the container {'.'.join(self.container)}"] if inside else []
+        steps += [f"wrapper {name} stripped" for name in _WRAPPERS if name in key.split(".")[:-1]]
+        return steps + ["legacy expert name updated"] * (_LEGACY_EXPERTS.search(_unwrapped(key)) is not None)
 
 
 def selects(recipe: Recipe, index: Index, opening: Opening) -> bool:
@@ -121,7 +132,7 @@ class KeyRules:
         if recipe.select:
             prefix = recipe.select.removesuffix(".") + "."
             if not key.startswith(prefix):
-                return key, "dropped: outside --select"
+                return key, UNSELECTED
             key = key.removeprefix(prefix)
             self._unused.pop(f"--select {recipe.select}", None)
         self._seen.append(key)

@@ -10,13 +10,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from shardflow.chunks import needs_joining
 from shardflow.dtypes import DType
-from shardflow.index import Box, Shape, Stored, extent, whole, with_axis
+from shardflow.index import Box, Shape, Tensor, extent, whole, with_axis
 
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    stored: Stored
+    stored: Tensor
     box: Box
 
     @property
@@ -163,8 +164,8 @@ def _footprint(node: Node) -> int:
     inner = [_footprint(child) for child in children(node)]
     size = node.dtype.size
     match node:
-        case Slice():
-            return size
+        case Slice(stored):
+            return size * (1 + needs_joining(stored))
         case Concat():
             return max(inner)
         case Rearrange():

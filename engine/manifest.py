@@ -101,7 +101,8 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _has_every_rank(self) -> Self:
         ranks = {file.rank for file in self.weights()}
-        if not ranks or len(ranks) != self.mesh.tp or ranks != set(range(len(ranks))):
+        complete = len(ranks) == self.mesh.tp and ranks == set(range(len(ranks)))
+        if not ranks or not (complete or self.format == "dcp"):  # there, a rank with no chunk has no file
             raise ValueError(f"its files do not make up {self.mesh.tp} ranks")
         return self
 

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
 from shardflow.budget import Reads, WriteBudget, for_disk, for_parts
+from shardflow.chunks import Chunked
 from shardflow.configs import with_dtype
-from shardflow.formats import torch_writer
+from shardflow.formats import FileFormat, dcp_writer, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
-from shardflow.layouts.names import INDEX_SUFFIX, part_names
-from shardflow.lazy import Node, expansion
+from shardflow.formats.dcp_reader import METADATA
+from shardflow.keymap import KeyMap
+from shardflow.layouts.names import INDEX_SUFFIX, Naming, part_names
+from shardflow.lazy import Node, crop, expansion
 from shardflow.manifest import SUFFIX
+from shardflow.meshing import deal_chunks
+from shardflow.parallel_dims import ParallelDims
 from shardflow.planner import canonical_tensors, rank_tensors
 from shardflow.recipe import Recipe
 from shardflow.sidecars import CONFIG
@@ -49,8 +55,9 @@ class Plan:
         return sum(file.blueprint.size for file in self.weights)
 
     @property
-    def tp(self) -> int:
-        return self.weights[-1].rank + 1
+    def ranks(self) -> int:
+        """Their files are written side by side."""
+        return len({file.rank for file in self.weights})
 
     def least_window(self, folder: WritableFolder) -> int:
         return folder.least_window(max(file.blueprint.size for file in self.weights))
@@ -59,38 +66,60 @@ class Plan:
         """For writing the weights into a folder of this kind."""
         worst = expansion(node for file in self.weights for node in file.tensors.values())
         if part := self.least_window(folder):
-            return for_parts(memory, self.tp, worst, reads, part, folder.writer_buffer)
-        return for_disk(memory, self.tp, worst, reads)
+            return for_parts(memory, self.ranks, worst, reads, part, folder.writer_buffer)
+        return for_disk(memory, self.ranks, worst, reads)
 
 
 def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
-    keymap, container = target.keymap, target.format
-    layout, name = keymap.target.layout, recipe.name or source.name
-    numbered = recipe.layout_option.get("files") == "numbered"
-    names = layout.naming.files(name, container.suffix, recipe.tp, numbered)
+    keymap, name = target.keymap, recipe.name or source.name
     canonical = canonical_tensors(keymap)
-    ranks = [rank_tensors(keymap, canonical, rank) for rank in range(recipe.tp)]
-    small = []
+    ranks = [rank_tensors(keymap, canonical, rank) for rank in range(keymap.target.tp)]
+    if isinstance(target.format, FileFormat):
+        weights, small = _rank_files(ranks, name, keymap.target.layout.naming, target.format, recipe)
+    else:
+        weights, small = _chunk_files(
+            ranks[0], {row.key: row.split for row in keymap.target.rows}, recipe.mesh
+        )
+    if keymap.target.layout.has_sidecars:
+        sidecars = _sidecars(source, recipe.dtype or _stored_dtype(source, keymap))
+        small += [SmallFile(file, "sidecar", data) for file, data in sidecars.items()]
+    return Plan(name, name + SUFFIX, weights, small)
 
+
+def _rank_files(
+    ranks: list[dict[str, Node]], name: str, naming: Naming, container: FileFormat, recipe: Recipe
+) -> tuple[list[WeightFile], list[SmallFile]]:
+    numbered = recipe.layout_option.get("files") == "numbered"
+    names = naming.files(name, container.suffix, recipe.tp, numbered)
     divisible = container.has_parts and recipe.tp == 1 and not numbered
     if divisible and len(parts := _divide(ranks[0], recipe.max_file_size)) > 1:
         weights = [
             WeightFile(file, 0, container.blueprint(_contents(part)), part)
             for file, part in zip(part_names(names[0], len(parts)), parts, strict=True)
         ]
-        small.append(SmallFile(names[0] + INDEX_SUFFIX, "index", _index(weights)))
-    else:
-        blueprint = container.blueprint(_contents(ranks[0]))
-        weights = [WeightFile(file, rank, blueprint, ranks[rank]) for rank, file in enumerate(names)]
+        return weights, [SmallFile(names[0] + INDEX_SUFFIX, "index", _index(weights))]
+    blueprint = container.blueprint(_contents(ranks[0]))
+    weights = [WeightFile(file, rank, blueprint, ranks[rank]) for rank, file in enumerate(names)]
+    if not (naming.placeholder and naming.pattern.fullmatch(names[0])):
+        return weights, []
+    segments = torch_writer.numbers_only({PLACEHOLDER_FIELD: recipe.tp}).segments
+    return weights, [
+        SmallFile(f"{name}.pt", "placeholder", b"".join(s for s in segments if isinstance(s, bytes)))
+    ]
 
-    if layout.naming.placeholder and layout.naming.pattern.fullmatch(names[0]):
-        segments = torch_writer.numbers_only({PLACEHOLDER_FIELD: recipe.tp}).segments
-        small.append(
-            SmallFile(f"{name}.pt", "placeholder", b"".join(s for s in segments if isinstance(s, bytes)))
+
+def _chunk_files(
+    tensors: dict[str, Node], splits: dict[str, int | None], mesh: ParallelDims
+) -> tuple[list[WeightFile], list[SmallFile]]:
+    contents, weights, items = _contents(tensors), [], []
+    for rank, boxes in deal_chunks(contents, splits, mesh).items():
+        name = dcp_writer.file_name(rank)
+        blueprint, placed = dcp_writer.data_file(name, boxes, contents)
+        weights.append(
+            WeightFile(name, rank, blueprint, {key: crop(tensors[key], box) for key, box in boxes.items()})
         )
-    if layout.has_sidecars:
-        small += [SmallFile(file, "sidecar", data) for file, data in _sidecars(source, recipe).items()]
-    return Plan(name, name + SUFFIX, weights, small)
+        items += placed
+    return weights, [SmallFile(METADATA, "index", dcp_writer.metadata(contents, items))]
 
 
 def _contents(tensors: dict[str, Node]) -> Contents:
@@ -124,12 +153,23 @@ def _index(parts: list[WeightFile]) -> bytes:
     return _json({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _sidecars(source: Source, recipe: Recipe) -> dict[str, bytes]:
+def _stored_dtype(source: Source, keymap: KeyMap) -> str | None:
+    """A trainer's config names the type that the model was loaded in, not the one that its master weights
+    have, and transformers would silently cast them back. So there the config follows most of the bytes."""
+    sizes: Counter[str] = Counter()
+    for tensor in keymap.ranks[0].values():
+        if isinstance(tensor, Chunked) and tensor.dtype.castable:
+            sizes[tensor.dtype.name] += tensor.nbytes
+    quantised = (source.description.config or {}).get("quantization_config")
+    return max(sizes, key=sizes.__getitem__) if sizes and not quantised else None
+
+
+def _sidecars(source: Source, dtype: str | None) -> dict[str, bytes]:
     """Copied as they are, unless the config must follow a cast or transformers could not read it."""
     config = source.description.config
     files = {name: sidecar.data for name, sidecar in source.description.sidecars.items()}
     if config is not None:
-        updated = with_dtype(config, recipe.dtype) if recipe.dtype else dict(config)
+        updated = with_dtype(config, dtype) if dtype else dict(config)
         updated.pop("transformers_weights", None)  # it would name the source's file
         if updated != config or json.detect_encoding(files[CONFIG]) != "utf-8":
             files[CONFIG] = _json(updated)

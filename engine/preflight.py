@@ -34,7 +34,7 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
     dest, elsewhere = locate_writable(recipe.dest, recipe.dest_option), None
     job.callback(dest.close)
     if dest.address_of(plan.manifest) in source.addresses:  # sharding a release in place
-        plan = replace(plan, manifest=f"{plan.name}.tp{plan.tp}{SUFFIX}")
+        plan = replace(plan, manifest=f"{plan.name}.tp{recipe.tp}{SUFFIX}")
     if recipe.staging is not None:
         elsewhere = locate_writable(
             recipe.staging, options_for(recipe.staging, recipe.dest, recipe.dest_option)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from shardflow.configs import parse_json
 from shardflow.discovery import stem
 from shardflow.layouts import LAYOUTS
-from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, part_names
+from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK, part_names
 from shardflow.manifest import SUFFIX, read_manifest
 from shardflow.recipe import MAX_TP
 from shardflow.sidecars import CONFIG, USUAL_SIDECARS
@@ -62,6 +62,9 @@ def _siblings(target: str) -> list[str]:
         name, suffix = match["name"], "." + target.rpartition(".")[2]
         tp = min(int(match["tp"]), MAX_TP)
         return [name + SUFFIX, *LAYOUTS["plain"].naming.files(name, suffix, tp, numbered=True)]
+    if match := WORLD_RANK.fullmatch(target):
+        ranks = range(min(int(match["world"]), MAX_TP))
+        return [f"{match['name']}_world_size_{match['world']}_rank_{rank}.pt" for rank in ranks]
     if match := PART.fullmatch(target):
         single = match["name"] + match["suffix"]
         return [

@@ -9,7 +9,7 @@ from __future__ import annotations
 from shardflow.configs import PRESETS
 from shardflow.discovery import check_ranks
 from shardflow.errors import RequestError
-from shardflow.index import Rank, Stored
+from shardflow.index import Rank, Stored, Tensor
 from shardflow.model import Model
 from shardflow.source import Source
 
@@ -25,9 +25,11 @@ def released_ranks(model: Model, tp: int) -> int | None:
     return None
 
 
-def _strip(tensor: Stored) -> tuple[int, int] | None:
+def _strip(tensor: Tensor) -> tuple[int, int] | None:
     """Which of how many equal strips of columns this is. NVIDIA's script saves views, and they remember."""
-    if tensor.storage is None or len(tensor.shape) != 2 or not tensor.nbytes or tensor.contiguous:
+    if not isinstance(tensor, Stored) or tensor.storage is None:
+        return None
+    if len(tensor.shape) != 2 or not tensor.nbytes or tensor.contiguous:
         return None
     strips, columns = tensor.storage.size // tensor.nbytes, tensor.shape[1]
     if tensor.storage.size != strips * tensor.nbytes or tensor.strides != (strips * columns, 1):

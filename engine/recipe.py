@@ -22,11 +22,13 @@ from pydantic import (
 from shardflow.errors import RequestError
 from shardflow.layouts import LAYOUTS, RANK_PATTERNS
 from shardflow.layouts.names import PART
+from shardflow.parallel_dims import ParallelDims
 from shardflow.storage.folder import is_plain_name
 from shardflow.wording import either, suggestion
 
 MIN_MEMORY = 4 << 10
 MAX_TP = 4096
+MAX_WORLD = 1 << 16
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -123,7 +125,7 @@ _Options = Annotated[dict[str, Any], BeforeValidator(_pairs)]
 _Rename = Annotated[str, AfterValidator(lambda rule: parse_rename(rule) and rule)]
 _Split = Annotated[str, AfterValidator(lambda rule: parse_split(rule) and rule)]
 
-FormatName = Literal["torch", "safetensors"]
+FormatName = Literal["torch", "safetensors", "dcp"]
 DTypeName = Literal["bfloat16", "float16", "float32", "float64"]
 Replicas = Literal["exact", "first", "mean"]
 
@@ -161,12 +163,27 @@ class Recipe(BaseModel):
     dest_option: _Options = Field({}, repr=False)
     overwrite: bool = False
     dry_run: bool = False
+    dp_shard: Annotated[int, Field(ge=-1, le=MAX_WORLD), BeforeValidator(_not_a_flag)] = 1
+    dp_replicate: _Ranks = 1
+    cp: _Ranks = 1
+    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD), BeforeValidator(_not_a_flag)] | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**{key: value for key, value in fields.items() if value is not None})
         except ValidationError as error:
             raise RequestError("the request is not valid", map(_explain, error.errors())) from None
+        mesh = self.mesh
+        if mesh.world_size > MAX_WORLD:
+            raise RequestError(f"the mesh has {mesh.world_size:,} ranks; the limit is {MAX_WORLD:,}")
+        if mesh.world_size > mesh.tp and self.format not in (None, "dcp"):
+            raise RequestError(
+                f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp"
+            )
+
+    @property
+    def mesh(self) -> ParallelDims:
+        return ParallelDims(self.dp_replicate, self.dp_shard, self.cp, self.tp, 1, self.world_size or -1)
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

@@ -6,8 +6,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shardflow.errors import NoWeightsError, RequestError
-from shardflow.index import Index, Rank, Stored, Unreadable, Value
-from shardflow.key_rules import TRAINING_STATE, USER_DROP, KeyRules, Opening, is_adapter, usual_opening
+from shardflow.index import Index, Rank, Shard, Tensor, Unreadable, Value
+from shardflow.key_rules import (
+    TRAINING_STATE,
+    UNSELECTED,
+    USER_DROP,
+    KeyRules,
+    Opening,
+    is_adapter,
+    usual_opening,
+)
 from shardflow.recipe import Recipe
 from shardflow.wording import Problem, count, number_ranges, some
 
@@ -17,6 +25,8 @@ class Remapped:
     ranks: list[Rank]
     origins: dict[str, str]
     """The source's name for each key."""
+    steps: dict[str, list[str]]
+    """What the default remap did to the name, by the source's name, where it did anything."""
     values: dict[str, tuple[str, Value]]
     """The entries that passed the rules but are no tensors, with the source's name for each."""
     left_out: dict[str, str]
@@ -34,6 +44,7 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening 
     origins: dict[str, str] = {}
     values: dict[str, tuple[str, Value]] = {}
     left_out: dict[str, str] = {}
+    steps: dict[str, list[str]] = {}
     dropped = set()
     problems: list[Problem] = []
     for index in indexes:
@@ -52,6 +63,10 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening 
                 )
             elif isinstance(entry, Unreadable):
                 problems.append((key, f"{entry.reason} (or leave it out with --drop)"))
+            elif isinstance(entry, Shard):
+                problems.append(
+                    (key, "one rank's share of a DTensor, in a file that is not named as one of several")
+                )
             elif not key and original:
                 problems.append((original, "would get an empty name"))
             elif key in rank:
@@ -59,6 +74,8 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening 
             else:
                 rank[key] = entry
                 origins.setdefault(key, original)
+                if key != original and recipe.default_remap:
+                    steps[original] = how.steps(path)
         ranks.append(rank)
     unused = rules.unused()
     problems += _unequal(ranks)
@@ -70,13 +87,13 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening 
     if problems or not origins:
         raise RequestError(headline, unused + problems or ["the rules leave no tensor"])
     warnings = _warnings(left_out)
-    return Remapped(ranks, origins, values, left_out, frozenset(dropped), tuple(unused), warnings)
+    return Remapped(ranks, origins, steps, values, left_out, frozenset(dropped), tuple(unused), warnings)
 
 
 def _unequal(ranks: list[Rank]) -> list[Problem]:
     """Every layout gives all its ranks the same keys, dtypes and shapes."""
 
-    def form(tensor: Stored) -> str:
+    def form(tensor: Tensor) -> str:
         return f"{tensor.dtype} {list(tensor.shape)}"
 
     problems: list[Problem] = []
@@ -98,6 +115,6 @@ def _warnings(left_out: dict[str, str]) -> tuple[str, ...]:
         )
     if arrays := [key for key, reason in left_out.items() if "numpy" in reason and "scalar" not in reason]:
         warnings.append(f"NumPy arrays are not tensors, and were dropped: {some(arrays)}")
-    if adapters := [key for key in left_out if is_adapter(key) and left_out[key] == USER_DROP]:
+    if adapters := [key for key in left_out if is_adapter(key) and left_out[key] in (USER_DROP, UNSELECTED)]:
         warnings.append(f"dropped LoRA adapters, so the output is the base model: {some(adapters)}")
     return tuple(warnings)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from shardflow.budget import one_pass_memory
+from shardflow.formats import DCP
 from shardflow.job import Job, Planned, Staged, Survey, Verified
 from shardflow.keymap import is_extra
 from shardflow.layouts.table import Layout, Published
@@ -23,6 +24,8 @@ from shardflow.results import Conversion, Streaming
 from shardflow.source import Source
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.wording import count, some
+
+_DCP_USAGE = "Load at any mesh with torch.distributed.checkpoint.load(state_dict, checkpoint_id={!r})."
 
 
 def file_records(plan: Plan, survey: Survey, crcs: dict[str, int]) -> tuple[FileRecord, ...]:
@@ -68,7 +71,7 @@ def manifest(staged: Staged, findings: Findings) -> Manifest:
         recipe=planned.recipe,
         layout=after.layout.name,
         format=planned.target.format.name,
-        mesh=Mesh(tp=after.tp),
+        mesh=_mesh(planned),
         model=planned.model,
         splits={row.key: row.split for row in after.rows if is_extra(row) and after.tp > 1},
         files=staged.files,
@@ -98,8 +101,8 @@ def conversion(job: Job, verified: Verified) -> Conversion:
         keymap.target.tp,
         container,
     )
-    usage = keymap.target.layout.usage(release)
-    if dest.remote:
+    usage = _DCP_USAGE.format(dest.url) if container == DCP.name else keymap.target.layout.usage(release)
+    if dest.remote and container != DCP.name:
         direct = f"shardflow.load({dest.url!r}, tp={release.tp}, rank=RANK)"
         usage = f"Read a rank in place with {direct}, or copy the release to a folder DIR.\n{usage}"
     return Conversion(
@@ -114,7 +117,8 @@ def conversion(job: Job, verified: Verified) -> Conversion:
         manifest=dest.url_of(plan.manifest),
         layout=keymap.target.layout.name,
         format=container,
-        tp=keymap.target.tp,
+        tp=planned.recipe["tp"],
+        mesh=_mesh(planned),
         model=planned.model,
         files=staged.files,
         key_map=planned.target.keys,
@@ -127,14 +131,18 @@ def conversion(job: Job, verified: Verified) -> Conversion:
     )
 
 
+def _mesh(planned: Planned) -> Mesh:
+    return Mesh.model_validate(planned.recipe)
+
+
 def _streaming(planned: Planned) -> Streaming:
     plan, budget, folder = planned.plan, planned.budget, planned.elsewhere or planned.dest
-    passes, part = -(-plan.tp // budget.files), plan.least_window(folder)
+    passes, part = -(-plan.ranks // budget.files), plan.least_window(folder)
     if not part:
         return Streaming(passes=passes, one_pass_memory=None, part_size=None, parts=None)
     return Streaming(
         passes=passes,
-        one_pass_memory=one_pass_memory(plan.tp, part, folder.writer_buffer),
+        one_pass_memory=one_pass_memory(plan.ranks, part, folder.writer_buffer),
         part_size=budget.window,
         parts=-(-max(file.blueprint.size for file in plan.weights) // budget.window),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from shardflow.manifest import FileRecord, Findings, KeyRecord, Record, SourceRecord
+from shardflow.manifest import FileRecord, Findings, KeyRecord, Mesh, Record, SourceRecord
 from shardflow.model import Model
 
 
@@ -30,6 +30,7 @@ class Conversion(Record):
     layout: str
     format: str
     tp: int
+    mesh: Mesh
     model: Model | None
     files: tuple[FileRecord, ...]
     key_map: tuple[KeyRecord, ...]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +23,8 @@ USUAL_SIDECARS = (
     "chat_template.json", "preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
 """What to ask for where a folder cannot be listed."""
+_TRAINERS_FOLDER = "huggingface"
+"""Where verl puts the config and the tokenizer."""
 _MAX_SIZE = 256 << 20
 _SIDECAR = re.compile(
     r"generation_config\.json|quantize_config\.json|(\w+_)?(pre)?processor_config\.json"
@@ -53,8 +56,13 @@ def is_sidecar(name: str) -> bool:
     return name == CONFIG or _SIDECAR.fullmatch(name) is not None
 
 
-def describe(folder: Folder, files: list[str], recipe: Recipe) -> Description:
+def describe(folder: Folder, files: list[str], recipe: Recipe, of_a_trainer: bool) -> Description:
     """By --model, or else by what lies beside the weights, unless their stated layout has no use for it."""
+    if of_a_trainer and CONFIG not in files:
+        inner = folder.child(_TRAINERS_FOLDER)
+        with contextlib.suppress(NotADirectoryError, PermissionError):
+            if CONFIG in (listed := _list_or_ask(inner)):
+                folder, files = inner, listed
     if recipe.model:
         options = options_for(recipe.model, recipe.source, recipe.source_option)
         description = _describe_stated(recipe.model, options, folder, files)
@@ -65,6 +73,18 @@ def describe(folder: Folder, files: list[str], recipe: Recipe) -> Description:
     if description.sidecars and "additional_chat_templates" in folder.subfolders():
         return replace(description, warnings=("the folder additional_chat_templates is not published",))
     return description
+
+
+def _list_or_ask(folder: Folder) -> list[str]:
+    def exists(name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return folder.open(name) is not None
+        return False
+
+    try:
+        return list(folder.files())
+    except PermissionError:
+        return [CONFIG, *filter(exists, USUAL_SIDECARS)] if exists(CONFIG) else []
 
 
 def _read(folder: Folder, name: str) -> Sidecar:

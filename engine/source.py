@@ -7,19 +7,22 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardflow.discovery import Found, check_ranks, discover
-from shardflow.errors import RequestError, ShardflowError
-from shardflow.formats import read_index
+from shardflow.discovery import Found, candidates, check_ranks, discover
+from shardflow.dtensors import assemble, holds_shards, least_world
+from shardflow.errors import IncompleteError, RequestError, ShardflowError
+from shardflow.formats import DCP, dcp_reader, read_index
 from shardflow.index import Index, Value
 from shardflow.manifest import SUFFIX, Manifest, manifest_names, read_manifest
 from shardflow.probing import list_or_probe
 from shardflow.recipe import Recipe
 from shardflow.sidecars import Description, describe, is_sidecar
-from shardflow.storage.folder import File, Folder, Stat, each_file
+from shardflow.storage.folder import File, Folder, Stat, each_file, is_hidden
 from shardflow.storage.urls import scheme
-from shardflow.wording import Problem, some
+from shardflow.wording import Problem, count, some
 
 PLACEHOLDER_FIELD = "shardflow_tensor_parallel_size"
+_WEIGHTS_FOLDER = "model"
+"""Where Cosmos-Predict2.5 and other trainers put the weights, beside optim/ and scheduler/."""
 
 
 @dataclass(frozen=True)
@@ -64,48 +67,64 @@ class Source:
             file.check_unchanged()
 
 
-def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
-    listing = list_or_probe(folder, target)
-    files = list(listing)
-    pin = functools.cache(folder.open)
-    header = functools.cache(lambda name: read_index(pin(name)))
+class _Headers:
+    """A folder's files, each pinned and read at most once."""
 
-    def holds_weights(name: str) -> bool:
-        return bool(listing[name].size) and not all(isinstance(e, Value) for e in header(name)[1].values())
+    def __init__(self, folder: Folder, listing: dict[str, Stat]) -> None:
+        self.folder, self.listing = folder, listing
+        self.pin = functools.cache(folder.open)
+        self.read = functools.cache(lambda name: read_index(self.pin(name)))
 
-    def unreadable(name: str) -> str | None:
+    def holds_weights(self, name: str) -> bool:
+        return bool(self.listing[name].size) and not all(
+            isinstance(e, Value) for e in self.read(name)[1].values()
+        )
+
+    def holds_shards(self, name: str) -> bool:
+        return self._fault(name) is None and holds_shards(self.read(name)[1])
+
+    def problems(self, names: list[str]) -> list[Problem]:
+        return [problem for problem in each_file(self.folder, self._fault, names) if problem]
+
+    def _fault(self, name: str) -> str | None:
         try:
-            header(name)
+            self.read(name)
         except RequestError as error:
             return error.headline
         return None
 
+
+def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
+    listing = list_or_probe(folder, target)
+    if target is None and not candidates(listing) and _WEIGHTS_FOLDER in folder.children():
+        return _read_weights_folder(folder, recipe)
+    files, headers = list(listing), _Headers(folder, listing)
+    tests = headers.holds_weights, headers.holds_shards
     manifest: Manifest | None
     if target is not None and target in listing and target.endswith(SUFFIX):
         manifest_name, manifest = target, read_manifest(folder, target)
         _check_complete(folder, manifest, files)
         own = [file.name for file in manifest.files if file.role in ("weights", "index")]
-        found = replace(discover(folder, own, own[0], holds_weights, recipe.source_tp), name=manifest.name)
+        found = replace(discover(folder, own, own[0], *tests, recipe.source_tp), name=manifest.name)
     else:
-        found = discover(folder, files, target, holds_weights, recipe.source_tp)
+        found = discover(folder, files, target, *tests, recipe.source_tp)
         manifest_name, manifest = _manifest_of(folder, files, found)
     names = [name for rank in found.ranks for name in rank]
     url = folder.url_of(names[0]) if len(names) == 1 and not found.numbering else folder.url_of(found.name)
+    if found.kind == "dcp":
+        data, index = dcp_reader.read(folder, names, headers.pin)
+        url, container, ranks, vouched = folder.url, DCP, [index], True
+        names = [*(file.name for file in data), *names]
+    else:
+        ranks, vouched = _read_ranks(url, found, manifest, headers)
+        container = headers.read(names[0])[0]
+    if odd := [key for rank in ranks for path in rank if not _is_text(key := ".".join(path))]:
+        raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
 
-    problems: list[Problem] = [problem for problem in each_file(folder, unreadable, names) if problem]
-    stub = found.companion if found.numbering and found.companion and listing[found.companion].size else None
-    try:
-        vouched = _check_count(url, found, manifest, header(stub)[1] if stub else {})
-        if manifest is not None:
-            _check_complete(folder, manifest, files)
-    except RequestError as error:
-        raise type(error)(error.headline, [*error.problems, *problems]) from None
-    parts = [] if problems else [{name: header(name)[1] for name in rank} for rank in found.ranks]
-    ranks = [_join(rank, found, problems) for rank in parts]
-    if problems:
-        raise RequestError(f"cannot read {url}", problems)
-
-    records = {pin(record.name): record for record in manifest.weights()} if manifest else {}
+    # DCP's chunks have CRCs of their own, and a file's would need its optimizer state read too.
+    role = "index" if found.kind == "dcp" else "weights"
+    listed = [record for record in manifest.files if record.role == role] if manifest else []
+    records = {headers.pin(record.name): record for record in listed}
     warnings = [
         f"{file.name} was rewritten after it was published, so its checksum is not checked"
         for file, record in records.items()
@@ -113,13 +132,13 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     ]
     if found.ignored:
         warnings.append(f"ignored other weights in the folder: {some(found.ignored)}")
-    description = describe(folder, files, recipe)
+    description = describe(folder, files, recipe, found.kind != "files")
     belonging = filter(None, [*names, found.companion, manifest_name, *filter(is_sidecar, files)])
     return Source(
         url=url,
         name=found.name,
-        format=header(names[0])[0].name,
-        files=[pin(name) for name in names],
+        format=container.name,
+        files=[headers.pin(name) for name in names],
         ranks=ranks,
         numbered=found.numbering is not None,
         count_is_certain=vouched or found.count_is_certain,
@@ -130,6 +149,52 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         checksums={file: r.checksum for file, r in records.items() if r.checksum and r.size == file.size},
         warnings=(*warnings, *description.warnings),
     )
+
+
+def _read_weights_folder(folder: Folder, recipe: Recipe) -> Source:
+    source = read_source(folder.child(_WEIGHTS_FOLDER), None, recipe)
+    if beside := sorted(
+        name for name in folder.children() if name != _WEIGHTS_FOLDER and not is_hidden(name)
+    ):
+        return replace(
+            source, warnings=(*source.warnings, f"weights only: read {_WEIGHTS_FOLDER}/, not {some(beside)}")
+        )
+    return source
+
+
+def _is_text(key: str) -> bool:
+    return key.isascii() or key.encode(errors="replace").decode() == key
+
+
+def _read_ranks(
+    url: str, found: Found, manifest: Manifest | None, headers: _Headers
+) -> tuple[list[Index], bool]:
+    """And whether a record of ours vouches for their number."""
+    problems = headers.problems([name for rank in found.ranks for name in rank])
+    stub = (
+        found.companion
+        if found.numbering and found.companion and headers.listing[found.companion].size
+        else None
+    )
+    try:
+        vouched = _check_count(url, found, manifest, headers.read(stub)[1] if stub else {})
+        if manifest is not None:
+            _check_complete(headers.folder, manifest, list(headers.listing))
+    except RequestError as error:
+        raise type(error)(error.headline, [*error.problems, *problems]) from None
+    parts = [] if problems else [{name: headers.read(name)[1] for name in rank} for rank in found.ranks]
+    every = [index for rank in parts for index in rank.values()]
+    if not problems and (found.kind == "dtensors" or any(map(holds_shards, every))):
+        if len(every) < (world := least_world(every)):
+            advice = "All must lie in one folder, under names that differ only in the rank's number."
+            raise IncompleteError(
+                f"{url} holds DTensors of {world} ranks, but has {count(len(every), 'file')}", advice=advice
+            )
+        return [assemble(every)], True
+    ranks = [_join(rank, found, problems) for rank in parts]
+    if problems:
+        raise RequestError(f"cannot read {url}", problems)
+    return ranks, vouched
 
 
 def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder: Index) -> bool:
@@ -154,7 +219,9 @@ def _manifest_of(folder: Folder, files: list[str], found: Found) -> tuple[str, M
     for name in manifest_names(files):
         if anonymous or name.startswith(f"{found.name}."):
             manifest = read_manifest(folder, name)
-            listed = {file.name for file in manifest.weights()}
+            listed = {
+                f.name for f in manifest.files if f.role == ("index" if found.kind == "dcp" else "weights")
+            }
             if listed == names or (numbered and listed & names):
                 return name, manifest
     return "", None
@@ -177,8 +244,6 @@ def _join(parts: dict[str, Index], found: Found, problems: list[Problem]) -> Ind
     for name, index in parts.items():
         for path in index:
             key = ".".join(path)
-            if not key.isascii() and key.encode(errors="replace").decode() != key:
-                problems.append(f"{name}: the key {key!a} is not valid text")
             if homes.setdefault(key, name) != name:
                 problems.append((key, f"is in both {homes[key]} and {name}"))
         joined |= index

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from shardflow.budget import mebibytes
+from shardflow.key_rules import DEFAULT_STEPS
 from shardflow.manifest import FileRecord, Findings, SourceRecord
 from shardflow.results import Comparison, Conversion, Inspection, Mismatch, Streaming, Verification
 from shardflow.wording import collapse, count, either, printable, size_text, some
@@ -29,12 +31,16 @@ def _at_most(lines: list[str], most: int) -> list[str]:
     )
 
 
-def form_text(layout: str, container: str, tp: int, size: int) -> str:
-    return f"{layout}, {container}, {count(tp, 'rank')}, {size_text(size)}"
+def release_form(result: Conversion) -> str:
+    degrees = " * ".join(f"{axis} {degree}" for axis, degree in result.mesh if degree > 1)
+    ranks = degrees if result.format == "dcp" and degrees else count(result.tp, "rank")
+    return f"{result.layout}, {result.format}, {ranks}, {size_text(sum(file.size for file in result.files))}"
 
 
 def source_form(source: SourceRecord) -> str:
-    return form_text(source.layout, source.format, source.tp, sum(file.size for file in source.files))
+    files = len(source.files)
+    spread = count(files, "file") if files > source.tp else count(source.tp, "rank")
+    return f"{source.layout}, {source.format}, {spread}, {size_text(sum(file.size for file in source.files))}"
 
 
 def _files(files: Sequence[FileRecord]) -> list[str]:
@@ -68,7 +74,7 @@ def _passes(streaming: Streaming) -> list[str]:
 
 
 def describe_conversion(result: Conversion) -> str:
-    form = form_text(result.layout, result.format, result.tp, sum(file.size for file in result.files))
+    form = release_form(result)
     headline = {
         "published": f"Published {result.dest} ({form})",
         "already-published": f"Already published at {result.dest} ({form}); nothing was rewritten",
@@ -85,6 +91,10 @@ def describe_conversion(result: Conversion) -> str:
             headline,
             sections | {"passes": _passes(result.streaming), "rules": _at_most(collapse(rules), _RULES)},
         )
+    steps = Counter(
+        step for key in result.key_map for step in key.rule.split(", ") if step.startswith(DEFAULT_STEPS)
+    )
+    sections["remapped"] = [f"{count(number, 'key')}: {step}" for step, number in steps.items()]
     sections["left out"] = _at_most(
         collapse((key.source, key.rule) for key in result.key_map if not key.to), 4
     )

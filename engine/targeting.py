@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from shardflow.binding import Bound, table, uneven
+from shardflow.binding import Bound, table, uneven, with_pickled_entries, with_tied_head
+from shardflow.chunks import needs_joining
 from shardflow.dtypes import DTYPES
 from shardflow.errors import RequestError
-from shardflow.formats import FORMATS, Format
+from shardflow.formats import DCP, FORMATS, Format
 from shardflow.key_rules import matches
 from shardflow.keymap import Arrangement, KeyMap, Weight, is_extra
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.table import Layout, Row
 from shardflow.manifest import KeyRecord
+from shardflow.meshing import is_sharded
+from shardflow.parallel_dims import ParallelDims
 from shardflow.recipe import MAX_TP, Recipe
 from shardflow.source import Source
 from shardflow.wording import Problem, count, either, some
@@ -39,9 +42,13 @@ def legal_tp(arrangement: Arrangement) -> list[int]:
 
 
 def aim(source: Source, bound: Bound, recipe: Recipe, to_files: bool = True) -> Target:
+    layout = LAYOUTS[recipe.layout] if recipe.layout else bound.arrangement.layout
+    usual = DCP.name if recipe.mesh.world_size > recipe.tp else layout.format or source.format
+    container = FORMATS[recipe.format or usual]
+    # DCP holds whole tensors, and the mesh decides only where they are cut into chunks.
+    if chunked := to_files and container is DCP:
+        bound = with_tied_head(bound if recipe.default_remap else with_pickled_entries(bound))
     identity, before = bound.identity, bound.arrangement
-    layout = LAYOUTS[recipe.layout] if recipe.layout else before.layout
-    container = FORMATS[recipe.format or layout.format or source.format]
     problems, advice = list(bound.problems), []
     warnings = [*source.warnings, *bound.remapped.warnings, *bound.warnings]
 
@@ -51,7 +58,7 @@ def aim(source: Source, bound: Bound, recipe: Recipe, to_files: bool = True) -> 
         problems.append(f"{layout.name} needs the model's config.json; give it with --model")
     elif layout is not before.layout:
         rows = _translate(bound, layout, problems, warnings)
-    after = Arrangement(layout, recipe.tp, rows, _cast(bound, rows, recipe, problems))
+    after = Arrangement(layout, 1 if chunked else recipe.tp, rows, _cast(bound, rows, recipe, problems))
 
     for row in rows:
         dtypes = {after.weights[part].dtype for part in row.parts}
@@ -59,15 +66,19 @@ def aim(source: Source, bound: Bound, recipe: Recipe, to_files: bool = True) -> 
             problems.append((row.key, f"cannot fuse parts of {' and '.join(sorted(map(str, dtypes)))}"))
         elif to_files and (objection := container.objection(row.key, dtypes.pop(), after.stored_shape(row))):
             problems.append((row.key, objection))
+        elif chunked and recipe.tp > 1 and len(row.parts) > 1:
+            problems.append(
+                (row.key, "fused rank by rank, so its ranks are no chunks of one tensor; use --tp 1")
+            )
     if faults := [(row.key, fault) for row in rows if (fault := uneven(after, row, recipe.tp))]:
         problems += faults
         sizes = legal_tp(after)
         advice.append(f"This model shards across {either(sizes)} rank{'s' if len(sizes) > 1 else ''}.")
 
-    if identity.quantised and max(before.tp, after.tp) > 1:
+    if identity.quantised and max(before.tp, recipe.tp) > 1:
         problems.append("quantised weights cannot be resharded: a split could cut through a block of scales")
         advice.append(identity.obstacle)
-    elif bound.unknown and max(before.tp, after.tp) > 1:
+    elif bound.unknown and max(before.tp, recipe.tp) > 1:
         problems += [(key, f"{before.layout.name} has no rule for splitting it") for key in bound.unknown]
         advice += [
             identity.obstacle,
@@ -75,6 +86,11 @@ def aim(source: Source, bound: Bound, recipe: Recipe, to_files: bool = True) -> 
         ]
     elif bound.unknown and identity.model:
         warnings.append(f"carried over as they are, with no place in {layout.name}: {some(bound.unknown)}")
+    lost = [origin for origin, _ in bound.remapped.values.values() if origin in bound.remapped.left_out]
+    if lost and not recipe.default_remap:
+        warnings.append(
+            f"cannot resume training without what is no tensor, which only DCP to DCP keeps: {some(lost)}"
+        )
     if problems:
         action = (
             f"shard {source.url} across {count(recipe.tp, 'rank')}"
@@ -83,7 +99,9 @@ def aim(source: Source, bound: Bound, recipe: Recipe, to_files: bool = True) -> 
         )
         raise RequestError(f"cannot {action}", problems, "\n".join(filter(None, advice)))
     keymap = KeyMap(bound.remapped.ranks, before, after, recipe.replicas)
-    return Target(keymap, container, _account(bound, after), tuple(warnings))
+    return Target(
+        keymap, container, _account(bound, after, recipe.mesh if chunked else None), tuple(warnings)
+    )
 
 
 def _option_problems(recipe: Recipe, *layouts: Layout) -> list[Problem]:
@@ -147,7 +165,7 @@ def _cast(bound: Bound, rows: tuple[Row, ...], recipe: Recipe, problems: list[Pr
     return weights
 
 
-def _account(bound: Bound, after: Arrangement) -> tuple[KeyRecord, ...]:
+def _account(bound: Bound, after: Arrangement, mesh: ParallelDims | None) -> tuple[KeyRecord, ...]:
     """What becomes of each of the source's entries."""
     before, remapped = bound.arrangement, bound.remapped
     homes = {part: row for row in after.rows for part in row.parts}
@@ -155,9 +173,12 @@ def _account(bound: Bound, after: Arrangement) -> tuple[KeyRecord, ...]:
     for old in before.rows:
         part, new = old.parts[0], homes[old.parts[0]]
         targets = tuple(dict.fromkeys(homes[part].key for part in old.parts))
+        origin = remapped.origins[old.key]
         weight, split = after.weights[part], new.split is not None and after.tp > 1
         spare = after.block_shape(new, part)[0] * after.tp - weight.shape[0] if new.padded else 0
         steps = {
+            **dict.fromkeys(remapped.steps.get(origin, ()), True),
+            "joined from chunks": needs_joining(remapped.ranks[0][old.key]),
             f"merged on dim {old.split}": old.split is not None and before.tp > 1,
             "unfused": len(targets) > 1,
             "rotary rows reordered": old.order != new.order,
@@ -166,8 +187,12 @@ def _account(bound: Bound, after: Arrangement) -> tuple[KeyRecord, ...]:
             f"split on dim {new.split}": split,
             "fused": len(new.parts) > len(old.parts),
             "whole on every rank": not split and after.tp > 1,
-            "renamed": targets != (remapped.origins[old.key],),
+            f"chunked on dim {new.split} for tp": mesh is not None and mesh.tp > 1 and new.split is not None,
+            "chunked on dim 0 for FSDP": mesh is not None
+            and mesh.dp_shard * mesh.cp > 1
+            and is_sharded(weight.dtype, weight.shape),
+            "renamed": targets != (origin,),
         }
         rule = ", ".join(step for step, taken in steps.items() if taken) or "copied"
-        records.append(KeyRecord(source=remapped.origins[old.key], to=targets, rule=rule))
+        records.append(KeyRecord(source=origin, to=targets, rule=rule))
     return (*records, *(KeyRecord(source=key, rule=reason) for key, reason in remapped.left_out.items()))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from shardflow.budget import Share
+from shardflow.chunks import Patchwork
 from shardflow.dtypes import DType
 from shardflow.errors import RequestError
 from shardflow.index import Shape, Stored, row_major
@@ -16,6 +17,8 @@ from shardflow.storage.folder import File, read_ranges
 
 Observer = Callable[[int, memoryview], None]
 """Is shown a tensor's bytes as they are read, with their offset in the file."""
+Watch = Callable[[int], Observer | None]
+"""Gives the observer for a tensor's chunk, by its number. A tensor in one piece has only chunk 0."""
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -75,8 +78,30 @@ class Workspace:
                 if self._stream:
                     self._stream.synchronize()
 
-    def read(self, tensors: Sequence[tuple[Stored, Observer | None]]) -> list[torch.Tensor]:
-        """Each tensor on the device, in its carrier type. An observer sees each of its bytes once."""
+    def read(self, blocks: Sequence[tuple[Stored | Patchwork, Watch | None]]) -> list[torch.Tensor]:
+        """Each block on the device, in its carrier type. An observer sees each of its bytes once."""
+        patches = [[(0, (), block)] if isinstance(block, Stored) else block.patches for block, _ in blocks]
+        wanted = [
+            (stored, watch(number) if watch else None)
+            for (_, watch), own in zip(blocks, patches, strict=True)
+            for number, _, stored in own
+        ]
+        read, tensors = iter(self._read(wanted)), []
+        for (block, _), own in zip(blocks, patches, strict=True):
+            if len(own) == 1:
+                tensors.append(next(read))
+                continue
+            tensors.append(joined := self._empty(block.dtype, block.shape))
+            for _, place, _ in own:
+                joined[place] = next(read)
+        return tensors
+
+    def _empty(self, dtype: DType, shape: Shape) -> torch.Tensor:
+        if self.device.type != "cpu" or not math.prod(shape):
+            return torch.empty(shape, dtype=carrier(dtype), device=self.device)
+        return self._allocate(math.prod(shape) * dtype.size)[0].view(carrier(dtype)).view(shape)
+
+    def _read(self, tensors: Sequence[tuple[Stored, Observer | None]]) -> list[torch.Tensor]:
         requests: list[tuple[File, int, memoryview]] = []
         observed, loaded = [], []
         for stored, observer in tensors:

@@ -75,6 +75,14 @@ Overwrite = Annotated[bool, _shown("Overwrite", "Replace another release or file
 RequireFinite = Annotated[
     bool, _shown("Require finite weights", "Publish nothing that holds NaN or infinity.")
 ]
+DpShard = Annotated[
+    int, _shown("FSDP shards", "Above 1, DCP is written. -1 takes what is left of the world.")
+]
+DpReplicate = Annotated[int, _as(_COUNT), _shown("Data-parallel replicas", "For DCP.")]
+Cp = Annotated[int, _as(_COUNT), _shown("Context-parallel ranks", "For DCP. FSDP shards over these too.")]
+WorldSize = Annotated[
+    int | None, _as(_COUNT), _shown("World size", "For DCP. Empty is the product of the degrees.")
+]
 KeepDType = Annotated[
     list[str] | str | None, _as(_LIST), _shown("Keep data type", "Globs of keys that are spared the cast.")
 ]

@@ -167,7 +167,7 @@ class Folder(ABC):
         return tree
 
     def close(self) -> None:  # noqa: B027 - only local files hold anything open
-        """Let go of the files opened so far. The folder itself stays usable."""
+        """Let go of the files opened so far, also through a child. The folder itself stays usable."""
 
 
 class WritableFolder(Folder):
@@ -232,9 +232,9 @@ def is_hidden(folder: str) -> bool:
     return folder.startswith(".") or folder == "lost+found"
 
 
-def each_file(folder: Folder, work: Callable[[Name], T], names: Sequence[Name]) -> list[T]:
+def each_file(place: Folder | File, work: Callable[[Name], T], names: Sequence[Name]) -> list[T]:
     """Several files at a time where each request has to wait for the network."""
-    if not folder.remote or len(names) < 2:
+    if not place.remote or len(names) < 2:
         return list(map(work, names))
     stop, pool = threading.Event(), ThreadPoolExecutor(8)
 

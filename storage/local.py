@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
+import resource
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import Literal
 
 from shardflow.storage.errors import ChangedError
 from shardflow.storage.folder import File, Lease, Range, Stat, WritableFolder, Writer
@@ -30,11 +33,20 @@ def _stat(result: os.stat_result) -> Stat:
     return Stat(result.st_size, f"mtime:{result.st_mtime_ns}", result.st_mtime)
 
 
+def _open(path: str, mode: Literal["rb", "xb"]) -> io.FileIO:
+    """A checkpoint of a thousand ranks needs more open files than a process is allowed at first."""
+    handle, (soft, hard) = io.FileIO(path, mode), resource.getrlimit(resource.RLIMIT_NOFILE)
+    if handle.fileno() > soft // 2 > 0:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+    return handle
+
+
 class LocalFile(File):
     cheap_gap = 64 << 10
 
     def __init__(self, folder: LocalFolder, name: str) -> None:
-        self._handle = open(folder.url_of(name), "rb", buffering=0)  # noqa: SIM115 - the folder closes it
+        self._handle = _open(folder.url_of(name), "rb")
         self._pinned = os.fstat(self._handle.fileno())
         super().__init__(folder, name, _stat(self._pinned))
 
@@ -64,7 +76,7 @@ class LocalFile(File):
 class LocalWriter(Writer):
     def __init__(self, path: str, size: int) -> None:
         self._path = path
-        self._handle = open(path, "xb", buffering=0)  # noqa: SIM115 - closed by complete or abandon
+        self._handle = _open(path, "xb")
         with _naming(path):
             self._handle.truncate(size)
 
@@ -93,6 +105,7 @@ class LocalFolder(WritableFolder):
     def __init__(self, path: str) -> None:
         self.url = path
         self._opened: list[LocalFile] = []
+        self._children: list[LocalFolder] = []
 
     def address_of(self, name: str) -> str:
         return os.path.realpath(self.url_of(name))
@@ -125,9 +138,13 @@ class LocalFolder(WritableFolder):
     def close(self) -> None:
         while self._opened:
             self._opened.pop().close()
+        for child in self._children:
+            child.close()
 
     def child(self, name: str) -> LocalFolder:
-        return LocalFolder(self.url_of(name) if name else self.url)
+        child = LocalFolder(self.url_of(name) if name else self.url)
+        self._children.append(child)
+        return child
 
     def lease(self, waiting: Callable[[str], None]) -> Lease:
         return LocalLease(self.url, waiting)

@@ -9,7 +9,7 @@ from shardflow.errors import ShardflowError
 from shardflow.keymap import Arrangement
 from shardflow.manifest import KeyRecord
 from shardflow.results import Audit, Comparison, Conversion, Outcome, Sweep
-from shardflow.summaries import comparison_headline, findings_text, form_text, mismatch_text, source_form
+from shardflow.summaries import comparison_headline, findings_text, mismatch_text, release_form, source_form
 from shardflow.tasks.markdown import block, code, document, table
 from shardflow.tasks.split_picture import split_picture
 from shardflow.wording import collapse, count, size_text
@@ -64,8 +64,7 @@ def conversion_headline(result: Conversion) -> str:
         "already-published": "Already published:",
         "planned": "Dry run: would publish",
     }
-    size = sum(file.size for file in result.files)
-    return f"{verb[result.status]} {form_text(result.layout, result.format, result.tp, size)}"
+    return f"{verb[result.status]} {release_form(result)}"
 
 
 def conversion_report(result: Conversion, arrangement: Arrangement) -> str:
@@ -79,6 +78,9 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> str:
         else "nothing was written",
         "Device": result.device or "",
     }
+    shards = result.mesh.dp_shard * result.mesh.cp
+    note = "Shapes are whole tensors'." if result.format == "dcp" else "Shapes are one rank's."
+    note += f" FSDP cuts each share that is drawn into {shards} more, by rows." if shards > 1 else ""
     files = [
         [code(file.name), file.role, f"{file.size:,}", code(file.checksum) if file.checksum else ""]
         for file in result.files
@@ -86,7 +88,7 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> str:
     sections = {
         "": _facts(facts),
         "Warnings": _warnings(result.warnings),
-        "Tensors on the ranks": "Shapes are one rank's.\n\n" + block(split_picture(arrangement)),
+        "Tensors on the ranks": f"{note}\n\n{block(split_picture(arrangement, result.tp))}",
         "Files": table(["Name", "Role", "Bytes", "Checksum"], files),
         "Keys": _keys(result.key_map),
         "Stage times": _times(result.seconds),

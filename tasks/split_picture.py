@@ -11,10 +11,10 @@ _KEYS = 12
 _WIDTH = 4 * _DRAWN_RANKS + 3
 
 
-def split_picture(arrangement: Arrangement) -> list[str]:
+def split_picture(arrangement: Arrangement, tp: int) -> list[str]:
     groups: dict[tuple[int | None, int], list[tuple[str, str]]] = defaultdict(list)
     for row in arrangement.rows:
-        split = row.split if arrangement.tp > 1 else None
+        split = row.split if tp > 1 else None
         shape = " × ".join(map(str, arrangement.stored_shape(row))) or "scalar"  # noqa: RUF001
         groups[split, 1 if split is None else len(row.parts)].append((row.key, shape))
     lines = []
@@ -23,8 +23,8 @@ def split_picture(arrangement: Arrangement) -> list[str]:
     ):
         names = collapse(keys)
         names = names if len(names) <= _KEYS + 1 else [*names[:_KEYS], f"and {len(names) - _KEYS:,} more"]
-        drawing = _drawing(split, arrangement.tp)
-        lines.append(_caption(split, parts, arrangement.tp))
+        drawing = _drawing(split, tp)
+        lines.append(_caption(split, parts, tp))
         lines += [
             f"{left:<{_WIDTH + 2}}  {right}".rstrip()
             for left, right in itertools.zip_longest(drawing, names, fillvalue="")

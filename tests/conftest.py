@@ -32,10 +32,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests go to one worker, and so do all the flows' tests, which share a Prefect server."""
+    """A file's tests go to one worker. So do those of a folder that shares a server or a gloo job."""
     for item in items:
+        folder = item.path.parent.name
         item.add_marker(
-            pytest.mark.xdist_group("flows" if item.path.parent.name == "flows" else item.path.stem)
+            pytest.mark.xdist_group(folder if folder in ("flows", "training") else item.path.stem)
         )
 
 

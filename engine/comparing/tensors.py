@@ -14,7 +14,7 @@ from shardflow.budget import Reads, for_reading
 from shardflow.comparing.measures import WORKING_BYTES, Gap, Tolerance, measure
 from shardflow.comparing.operands import Operand
 from shardflow.dtypes import DType
-from shardflow.index import Box, Shape, extent, slices_in, whole, with_axis
+from shardflow.index import Box, Shape, Tensor, extent, slices_in, whole, with_axis
 from shardflow.keymap import is_extra
 from shardflow.verifier.blocks import Piece, Side, batched, tiles
 from shardflow.verifier.values import differences
@@ -44,6 +44,9 @@ class Whole:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
+
+    def held(self, part: str) -> Tensor:
+        return self.side.ranks[0][self.side.rows[part].key]
 
     def pieces(self, box: Box) -> list[Piece]:
         """Of a copied tensor, rank 0's."""
@@ -102,7 +105,9 @@ def measure_pairs(
     lock = threading.Lock()
 
     def cost(number: int) -> int:
-        return sum(tensor.dtype.size for tensor in pairs[number])
+        return sum(
+            tensor.dtype.size * (1 + tensor.side.is_joined(tensor.parts[0])) for tensor in pairs[number]
+        )
 
     def blocks(numbers: Sequence[int], done: set[_Block]) -> Iterator[tuple[_Block, int]]:
         for number in numbers:

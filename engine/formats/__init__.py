@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardflow.dtypes import DType
 from shardflow.errors import RequestError
-from shardflow.formats import safetensors, torch_reader, torch_writer
+from shardflow.formats import dcp_writer, safetensors, torch_legacy, torch_reader, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
 from shardflow.index import Index
 from shardflow.storage.folder import File
@@ -14,43 +14,43 @@ from shardflow.storage.folder import File
 @dataclass(frozen=True)
 class Format:
     name: str
-    suffix: str
-    recognises: Callable[[bytes], bool]
-    read: Callable[[File], Index]
-    blueprint: Callable[[Contents], Blueprint]
     objection: Callable[[str, DType, tuple[int, ...]], str | None]
     """Why the format cannot hold a tensor, if it cannot."""
+
+
+@dataclass(frozen=True)
+class FileFormat(Format):
+    """Each file holds one rank's tensors, whole."""
+
+    suffix: str
+    blueprint: Callable[[Contents], Blueprint]
     has_parts: bool = False
 
 
-FORMATS = {
-    "torch": Format(
-        "torch",
-        ".pt",
-        torch_reader.recognises,
-        torch_reader.read,
-        torch_writer.blueprint,
-        torch_writer.objection,
-    ),
-    "safetensors": Format(
-        "safetensors",
-        ".safetensors",
-        safetensors.recognises,
-        safetensors.read,
-        safetensors.blueprint,
-        safetensors.objection,
-        has_parts=True,
-    ),
+TORCH = FileFormat("torch", torch_writer.objection, ".pt", torch_writer.blueprint)
+SAFETENSORS = FileFormat(
+    "safetensors", safetensors.objection, ".safetensors", safetensors.blueprint, has_parts=True
+)
+DCP = Format("dcp", dcp_writer.objection)
+FORMATS = {container.name: container for container in (TORCH, SAFETENSORS, DCP)}
+
+_READERS = [(TORCH, torch_reader), (SAFETENSORS, safetensors), (TORCH, torch_legacy)]
+_WRAPPED = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ": "xz",
+    b"BZh": "bzip2",
+    b"7z\xbc\xaf": "7-Zip",
 }
 
 
 def read_index(file: File) -> tuple[Format, Index]:
     """Touches headers only. The error's headline is one sentence that starts with the file's name."""
-    head = file.read(0, 64)
+    head = file.read(0, 512)
     try:
-        for container in FORMATS.values():
-            if container.recognises(head):
-                return container, container.read(file)
+        for container, reader in _READERS:
+            if reader.recognises(head):
+                return container, reader.read(file)
         raise RequestError(_impostor(head))
     except RequestError as error:
         raise RequestError(f"{file.name}: {error.headline}") from None
@@ -61,8 +61,21 @@ def _impostor(head: bytes) -> str:
         return "the file is empty"
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the weights. Run `git lfs pull`, or read hf://OWNER/NAME"
-    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+    if (
+        head.removeprefix(b"\xef\xbb\xbf")
+        .lstrip()
+        .lower()
+        .startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<error"))
+    ):
         return "this is a web page, probably the error from a failed download. Download the file again"
     if head.startswith(b"\x80"):
-        return "this is a bare pickle or torch's legacy format. Save it again with torch 1.6 or later"
+        return "this is a bare pickle, which is never run. Save the weights with torch.save"
+    if packers := [name for magic, name in _WRAPPED.items() if head.startswith(magic)] or ["tar"] * (
+        head[257:262] == b"ustar"
+    ):
+        return f"this was packed with {packers[0]}. Unpack it first"
+    if head.startswith(b"GGUF"):
+        return "this is GGUF, which is not read. Use the weights that it was made from"
+    if not any(head):
+        return "it starts with zeros, as an unfinished download does"
     return f"this is neither a torch.save archive nor safetensors: it starts with {head[:12]!r}"

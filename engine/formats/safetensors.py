@@ -7,7 +7,8 @@ from typing import Any
 from shardflow.dtypes import DTYPES, DType
 from shardflow.errors import RequestError
 from shardflow.formats.blueprint import Blueprint, Contents, Payload
-from shardflow.index import Index, Shape, Stored, row_major
+from shardflow.formats.limits import MAX_KEYS
+from shardflow.index import Index, Shape, Stored, is_possible, row_major
 from shardflow.storage.folder import File
 
 _MAX_HEADER = 100_000_000
@@ -31,7 +32,16 @@ def read(file: File) -> Index:
         header = json.loads(file.read(8, length).decode(), object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"its header is not valid JSON: {error}") from None
-    header.pop(_METADATA, None)
+    if (
+        isinstance(notes := header.pop(_METADATA, None), dict)
+        and file.name.startswith("shard-")
+        and "DCP_SHARDING_INFO" in notes
+    ):
+        raise RequestError(
+            "it holds one rank's shards. Run torch's consolidate_safetensors_files on its folder"
+        )
+    if len(header) > MAX_KEYS:
+        raise RequestError(f"it has over {MAX_KEYS:,} entries, which is the limit")
     tensors = {key: _entry(file, data_start, key, fields) for key, fields in header.items()}
 
     index: Index = {}
@@ -63,7 +73,7 @@ def _counts(value: object) -> bool:
 def _entry(file: File, data_start: int, key: str, fields: object) -> Stored:
     match fields:
         case {"dtype": str(code), "shape": declared, "data_offsets": [begin, end]} if (
-            _counts(declared) and len(declared) <= 64 and _counts([begin, end])
+            _counts(declared) and len(declared) <= 64 and is_possible(declared) and _counts([begin, end])
         ):
             dtype, shape = _element_type(key, code, tuple(declared))
         case _:

@@ -9,11 +9,11 @@ from typing import Any
 
 from shardflow.dtypes import DTYPES, DType
 from shardflow.errors import RequestError
-from shardflow.formats.pickles import Inert, Persistent, origin_of
-from shardflow.index import Path, Shape, Unreadable, Value
+from shardflow.formats.dtensor_spec import placed
+from shardflow.formats.limits import MAX_DEPTH, MAX_KEYS
+from shardflow.formats.pickles import Inert, Persistent, class_name, counts, named_state, origin_of
+from shardflow.index import Box, Path, Shape, Unreadable, UnreadableShard, Value, is_possible
 
-_MAX_DEPTH = 64
-_MAX_ENTRIES = 5_000_000
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 _NEW_TENSOR = "torch._utils._rebuild_tensor_v3"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
@@ -39,7 +39,17 @@ class View:
     strides: Shape
 
 
-Leaf = View | Value | Unreadable
+@dataclass(frozen=True, slots=True)
+class LocalView:
+    """A DTensor: the view that this rank holds, and the fields of a Shard."""
+
+    local: View
+    shape: Shape
+    box: Box | None
+    world: int
+
+
+Leaf = View | LocalView | Value | Unreadable
 
 
 def flatten(root: object) -> dict[Path, Leaf]:
@@ -48,9 +58,7 @@ def flatten(root: object) -> dict[Path, Leaf]:
     weightless: set[int] = set()
 
     def visit(path: Path, value: object) -> None:
-        if len(path) > _MAX_DEPTH or len(entries) > _MAX_ENTRIES:
-            raise RequestError(f"it nests deeper than {_MAX_DEPTH} or has over {_MAX_ENTRIES:,} entries")
-        leaf: Leaf | None = _tensor(".".join(path), value)
+        leaf: Leaf | None = tensor_of(".".join(path), value)
         if leaf is None:
             items, weighty = _items(value), _holds_tensor(value, weightless)
             if items is not None and (weighty or not path):
@@ -65,25 +73,43 @@ def flatten(root: object) -> dict[Path, Leaf]:
                 leaf = _value(value)
         if not path:
             raise RequestError(
-                f"it holds a bare {'tensor' if isinstance(leaf, View) else _kind(value)}, not a state dict"
+                f"it holds a bare {'tensor' if isinstance(leaf, View | LocalView) else _kind(value)}, not a state dict"
             )
         if path in entries:
             raise RequestError(f"two entries are both called {'.'.join(path)}")
         entries[path] = leaf
 
+    _size(root, weightless, {}, 0)
     visit((), root)
     return entries
+
+
+def _size(
+    value: object, weightless: set[int], known: dict[int, tuple[int, int]], depth: int
+) -> tuple[int, int]:
+    """A container's entries and levels, within the limits. A small pickle can nest one container many
+    times over, so each is counted only once."""
+    if id(value) not in known:
+        items = _items(value)
+        if items is None or (depth and not _holds_tensor(value, weightless)):
+            return 1, 0
+        inner = [_size(item, weightless, known, depth + 1) for _, item in items] if depth < MAX_DEPTH else []
+        known[id(value)] = sum(size for size, _ in inner), 1 + max((levels for _, levels in inner), default=0)
+    size, levels = known[id(value)]
+    if size > MAX_KEYS or depth + levels > MAX_DEPTH:
+        raise RequestError(f"it nests deeper than {MAX_DEPTH} or has over {MAX_KEYS:,} entries")
+    return size, levels
 
 
 def unfold(root: object) -> dict[Path, Value]:
     """The innermost entries of a container without tensors."""
     entries: dict[Path, Value] = {}
     stack: list[tuple[Path, object]] = [((), root)]
-    for _ in range(_MAX_ENTRIES):
+    for _ in range(MAX_KEYS):
         if not stack:
             return entries
         path, value = stack.pop()
-        if len(path) > _MAX_DEPTH:
+        if len(path) > MAX_DEPTH or len(stack) > MAX_KEYS:
             break
         if (items := _items(value)) is None:
             entries[path] = _value(value)
@@ -99,7 +125,8 @@ def _value(value: object) -> Value:
 
 
 def _name(key: object) -> str:
-    return str(key) if isinstance(key, str | int | float) else _kind(key)
+    plain = isinstance(key, str | float) or (isinstance(key, int) and key.bit_length() <= 256)
+    return str(key) if plain else _kind(key)
 
 
 def _kind(value: object) -> str:
@@ -152,14 +179,17 @@ def _holds_tensor(root: object, weightless: set[int]) -> bool:
     return False
 
 
-def _tensor(key: str, value: object) -> View | Unreadable | None:
+def tensor_of(key: str, value: object) -> View | LocalView | Unreadable | None:
     for _ in range(4):  # a parameter around a tensor with attributes is the deepest that torch writes
         if not isinstance(value, Inert):
             return None
         match value.arguments:
             case (inner, *_) if value.origin in _PARAMETERS:
                 value = inner
-            case (type() as rebuild, kind, tuple(arguments), _) if value.origin == _WITH_ATTRIBUTES:
+            case (type() as rebuild, kind, tuple(arguments), state) if value.origin == _WITH_ATTRIBUTES:
+                if class_name(kind) == "DTensor":
+                    local = _local_view(key, arguments, state)
+                    return UnreadableShard(local.reason) if isinstance(local, Unreadable) else local
                 if origin_of(kind) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
                     return Unreadable(f"a {_kind(kind)}, not a plain tensor")
                 value = rebuild(*arguments)
@@ -170,20 +200,44 @@ def _tensor(key: str, value: object) -> View | Unreadable | None:
     return None
 
 
-def _counts(*numbers: object) -> bool:
-    return all(type(number) is int and 0 <= number < 1 << 63 for number in numbers)
+def _local_view(key: str, arguments: tuple[Any, ...], state: object) -> LocalView | Unreadable:
+    fields = named_state(state)
+    local, shape = fields.get("_local_tensor"), counts(arguments[2]) if len(arguments) > 2 else None
+    if shape is None or not is_possible(shape) or origin_of(local) is None:
+        raise RequestError(f"{key} is not a well-formed DTensor")
+    view = tensor_of(key, local) if origin_of(local) in (*_PLAIN_TENSORS, _NEW_TENSOR, *_REFUSED) else None
+    if not isinstance(view, View):
+        return view if isinstance(view, Unreadable) else Unreadable("a DTensor around a tensor subclass")
+    place = placed(shape, fields.get("_spec"))
+    return place if isinstance(place, Unreadable) else LocalView(view, shape, *place)
+
+
+def storage_of(reference: object) -> tuple[str, DType, int] | None:
+    """A storage's name, element type and length. None for an unknown type, or for a view of a storage."""
+    match reference:
+        case Persistent(("storage", kind, str(name), _, length, *view)) if counts([length]) and view in (
+            [],
+            [None],
+        ):
+            dtype = _STORAGES.get(class_name(kind))
+            return None if dtype is None else (name, dtype, length)
+    return None
 
 
 def _view(key: str, arguments: tuple[Any, ...], names_dtype: bool) -> View | Unreadable:
     match arguments:
         case (
-            Persistent(("storage", kind, str(storage), _, length)),
+            Persistent(("storage", kind, *_)) as reference,
             offset,
             tuple(shape),
             tuple(strides),
             *rest,
-        ) if len(shape) == len(strides) <= 64 and _counts(length, offset, *shape, *strides):
-            stored_as = _STORAGES.get(_kind(kind).rpartition(".")[2])
+        ) if (
+            len(shape) == len(strides)
+            and None not in map(counts, ([offset], shape, strides))
+            and is_possible(shape)
+        ):
+            storage, stored_as, length = storage_of(reference) or ("", None, 0)
         case _:
             raise RequestError(f"{key} is not a well-formed tensor")
     dtype, flags = stored_as, rest[2:]

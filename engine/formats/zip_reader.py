@@ -4,47 +4,21 @@ import io
 import struct
 import zipfile
 from collections.abc import Sequence
-from typing import Any
 
 from shardflow.errors import RequestError
+from shardflow.formats.limits import MAX_PICKLE
+from shardflow.formats.streams import FileStream
 from shardflow.storage.folder import File, read_ranges
 
 LOCAL_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_RATIO = 1032  # of deflate
 _ZIP64_TAIL = 56 + 20 + 22
-
-
-class _Stream(io.RawIOBase):
-    """A pinned file as zipfile wants it. zipfile takes any OSError for a bad archive, so one is kept."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-        self.failure: OSError | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._file.read(self._position, len(buffer))
-        except OSError as error:
-            self.failure = error
-            raise
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def directory(file: File) -> list[zipfile.ZipInfo] | None:
     """None where the archive's end is missing."""
-    stream = _Stream(file)
+    stream = FileStream(file, MAX_PICKLE)
     try:
         return zipfile.ZipFile(io.BufferedReader(stream, 4096)).infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, struct.error) as error:
@@ -58,10 +32,13 @@ def directory(file: File) -> list[zipfile.ZipInfo] | None:
 def data_offsets(file: File, records: Sequence[zipfile.ZipInfo]) -> list[int]:
     """Where each record's bytes start. Only its local header knows, because torch pads there."""
     for record in records:
-        if record.compress_type != zipfile.ZIP_STORED or record.flag_bits & 1:
+        if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or record.flag_bits & 1:
             raise RequestError(
-                f"{record.filename} is compressed or encrypted, so torch.save did not write this archive. "
-                "Load it with torch (without mmap) and save it again"
+                f"{record.filename} is encrypted, or compressed by another method than deflate"
+            )
+        if record.file_size > _BEST_RATIO * (record.compress_size + 1):
+            raise RequestError(
+                f"{record.filename} claims more bytes than its {record.compress_size} can unpack to"
             )
         if not 0 <= record.header_offset <= file.size - _LOCAL_HEADER.size:
             raise RequestError(f"{record.filename} lies outside the archive")
@@ -71,7 +48,8 @@ def data_offsets(file: File, records: Sequence[zipfile.ZipInfo]) -> list[int]:
     for record, header in zip(records, headers, strict=True):
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         offset = record.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        if magic != LOCAL_MAGIC or offset + record.file_size > file.size:
+        packed = record.file_size if record.compress_type == zipfile.ZIP_STORED else record.compress_size
+        if magic != LOCAL_MAGIC or offset + packed > file.size:
             raise RequestError(f"the header of {record.filename} is damaged")
         offsets.append(offset)
     return offsets

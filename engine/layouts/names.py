@@ -10,6 +10,10 @@ GENERIC_RANK = re.compile(r"(?P<name>.+)-tp-(?P<rank>[0-9]{1,6})-of-(?P<tp>[0-9]
 PART = re.compile(
     r"(?P<name>.+)-(?P<part>[0-9]{5})-of-(?P<parts>[0-9]{5,6})(?P<suffix>\.(?:safetensors|bin))"
 )
+WORLD_RANK = re.compile(
+    r"(?P<name>.+)_world_size_(?P<world>[0-9]{1,6})_rank_(?P<rank>[0-9]{1,6})(?P<suffix>\.pt)"
+)
+"""verl's files of DTensors."""
 INDEX_SUFFIX = ".index.json"
 
 

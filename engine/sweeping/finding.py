@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from shardflow.discovery import Candidate, distinct_checkpoints
 from shardflow.errors import RequestError
 from shardflow.key_rules import is_training_state, matches
+from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.sidecars import is_sidecar
 from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
@@ -20,10 +21,6 @@ _UNFINISHED_FOLDER = re.compile(
     r"(?i)tmp[-_.](checkpoint|ckpt|step|iter).*|.*[-_.](tmp|temp|partial|unfinished)"
 )
 _STATE_FOLDERS = ("trainer", "dataloader")
-_STATE_FILE = re.compile(
-    r"(?i)(^|[-_.])(optim|optimizers?|schedulers?|scaler|rng|random_states|extra_state|training_args|dataloader)"
-    r"($|[-_.0-9])|^data$"
-)
 
 
 @dataclass(frozen=True)
@@ -63,14 +60,24 @@ def find_checkpoints(tree: Tree, problems: dict[str, str]) -> Iterator[Checkpoin
             problems[folder] = error.headline
             continue
         names = sorted(files)
-        for candidate in found:
-            if not _is_state(candidate.name):
+        for candidate in _ranks_together(found):
+            if not is_state_file(candidate.name):
                 yield _checkpoint(folder, candidate, files, names, changed[folder])
 
 
-def _is_state(name: str) -> bool:
-    """Megatron's model_optim_rng.pt, for one, holds the weights too."""
-    return _STATE_FILE.search(name) is not None and not name.startswith("model_optim")
+def _ranks_together(found: list[Candidate]) -> Iterator[Candidate]:
+    """Files that are named like ranks are one checkpoint, or none. Each alone is a wrong one."""
+    loose = [
+        candidate.label for candidate in found if not candidate.members and is_rank_name(candidate.label)
+    ]
+    taken: set[str] = set()
+    for candidate in found:
+        if candidate.label not in taken:
+            siblings = numbered_siblings(candidate.label, loose) if candidate.label in loose else None
+            if siblings is not None and 0 in siblings[1]:  # lora_rank16 is no rank
+                candidate = Candidate(siblings[0], candidate.label, siblings[1])
+                taken.update(siblings[1].values())
+            yield candidate
 
 
 def _changes_below(tree: Tree) -> dict[str, list[float | None]]:

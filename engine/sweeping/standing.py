@@ -14,6 +14,7 @@ from shardflow import stages
 from shardflow.errors import IncompleteError, NoWeightsError, RequestError, ShardflowError, storage_errors
 from shardflow.fingerprint import changed_options, shaping_options
 from shardflow.job import Job
+from shardflow.loose_names import is_rank_folder
 from shardflow.manifest import SUFFIX, Manifest, SourceFile, read_manifest
 from shardflow.results import Outcome, Swept
 from shardflow.storage.folder import Folder, Stat, Tree, WritableFolder, each_file
@@ -130,7 +131,15 @@ class Backlog:
     def _judge_headers(self, checkpoint: Checkpoint) -> Standing | None:
         try:
             with Job(self._request.recipe.model_copy(update={"source": self.urls(checkpoint)[0]})) as job:
-                stages.remap(job, stages.fetch(job))
+                source = stages.fetch(job)
+                if source.name != checkpoint.name or is_rank_folder(posixpath.basename(checkpoint.folder)):
+                    advice = "Convert it on its own, or pass over it with glob"
+                    return Standing(
+                        checkpoint,
+                        "failed",
+                        f"it seems to be one rank of several, in no known layout. {advice}",
+                    )
+                stages.remap(job, source)
         except IncompleteError as error:
             return Standing(checkpoint, "waiting", str(error))
         except NoWeightsError:

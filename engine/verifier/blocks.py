@@ -10,6 +10,7 @@ from typing import TypeVar
 import einops
 import torch
 
+from shardflow.chunks import Patchwork, needs_joining
 from shardflow.index import Box, Rank, Shape, Stored, whole, with_axis
 from shardflow.keymap import Arrangement
 from shardflow.layouts.table import Row
@@ -53,7 +54,7 @@ class Piece:
     row: Row
     box: Box
     """In the canonical tensor."""
-    stored: Stored
+    stored: Stored | Patchwork
 
     def unpack(self, tensor: torch.Tensor) -> torch.Tensor:
         order = self.row.order
@@ -69,6 +70,10 @@ class Side:
 
     def is_copied(self, part: str) -> bool:
         return self.rows[part].split is None and len(self.ranks) > 1
+
+    def is_joined(self, part: str) -> bool:
+        """From chunks, which takes as much room again."""
+        return needs_joining(self.ranks[0][self.rows[part].key])
 
     def rows_together(self, part: str) -> int:
         order = self.rows[part].order

@@ -55,7 +55,9 @@ class Walk:
     def _cost(self, part: str) -> int:
         """Bytes to set aside per element."""
         sizes = [side.arrangement.weights[part].dtype.size for side in self._sides()]
-        copies = [len(side.ranks) if side.is_copied(part) else 1 for side in self._sides()]
+        copies = [
+            len(side.ranks) if side.is_copied(part) else 1 + side.is_joined(part) for side in self._sides()
+        ]
         cost = sum(size * number for size, number in zip(sizes, copies, strict=True))
         if self.source.is_copied(part):  # means, and the sizes of differences, are taken in float64
             return cost + 8 * copies[0] + 48
@@ -84,7 +86,7 @@ class Walk:
             for block in batch
         ]
         reads = [
-            (piece.stored, self.ledgers[side].observer(piece.rank, piece.row.key) if self.ledgers else None)
+            (piece.stored, self.ledgers[side].watch(piece.rank, piece.row.key) if self.ledgers else None)
             for sides in wanted
             for side, pieces in sides.items()
             for piece in pieces

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from shardflow.chunks import stored_parts
 from shardflow.index import Rank, Storage, Stored
 from shardflow.storage.checksum import Crc, add_ranges, crc32, mismatch
 from shardflow.storage.folder import File
 from shardflow.wording import Problem
-from shardflow.workspace import Observer
+from shardflow.workspace import Observer, Watch
 
 _Summed = list[tuple[int, Crc]]
 """Stretches of a file whose CRC is known, by their offset."""
@@ -19,27 +20,31 @@ class Ledger:
     """The CRCs of one side's tensors, wherever a container or a manifest has one to hold them against."""
 
     def __init__(self, ranks: Sequence[Rank], checksums: Mapping[File, str]) -> None:
-        self._ranks, self._checksums = ranks, checksums
+        self._checksums = checksums
         self._sums = {
-            (number, key): Crc(stored.nbytes)
+            (number, key): [
+                (stored, Crc(stored.nbytes) if _is_summed(stored, checksums) else None)
+                for stored in stored_parts(tensor)
+            ]
             for number, rank in enumerate(ranks)
-            for key, stored in rank.items()
-            if stored.contiguous and (_recorded(stored) or stored.file in checksums)
+            for key, tensor in rank.items()
         }
 
-    def observer(self, rank: int, key: str) -> Observer | None:
-        if (crc := self._sums.get((rank, key))) is None:
-            return None
-        start = self._ranks[rank][key].offset
-        return lambda offset, data: crc.add(offset - start, len(data), crc32(data))
+    def watch(self, rank: int, key: str) -> Watch:
+        def observer(chunk: int) -> Observer | None:
+            stored, crc = self._sums[rank, key][chunk]
+            return (
+                None if crc is None else lambda at, data: crc.add(at - stored.offset, len(data), crc32(data))
+            )
+
+        return observer
 
     def problems(self, buffer: memoryview, alive: Callable[[], None]) -> Iterator[Problem]:
         """Reads whatever the comparison did not: headers, and the rest of a storage behind a view."""
         storages: dict[tuple[File, Storage], tuple[str, _Summed]] = {}
         files: dict[File, _Summed] = defaultdict(list)
-        for number, rank in enumerate(self._ranks):
-            for key, stored in rank.items():
-                crc = self._sums.get((number, key))
+        for (_, key), parts in self._sums.items():
+            for stored, crc in parts:
                 summed = [(stored.offset, crc)] if crc is not None and crc.complete else []
                 files[stored.file] += summed
                 if storage := _recorded(stored):
@@ -51,6 +56,10 @@ class Ledger:
         for file, expected in self._checksums.items():
             if fault := mismatch(file, expected, _complete(file, 0, file.size, files[file], buffer)):
                 yield fault
+
+
+def _is_summed(stored: Stored, checksums: Mapping[File, str]) -> bool:
+    return stored.contiguous and (_recorded(stored) is not None or stored.file in checksums)
 
 
 def _recorded(stored: Stored) -> Storage | None:

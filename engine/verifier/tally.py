@@ -6,6 +6,7 @@ import math
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -39,6 +40,7 @@ class Difference:
         return f"{count(self.elements, 'element')}{gap}, first at {list(self.first)}"
 
 
+Where = TypeVar("Where")
 Differences = dict[tuple[str, int], Difference]
 """By key and rank."""
 
@@ -50,10 +52,14 @@ class Tally:
         self.dirty: Differences = {}
         self.source_drift: Differences = {}
         self.source_dirty: Differences = {}
+        self.chunk_drift: dict[tuple[str, str], Difference] = {}
+        """By key, and the files that differ."""
         self.non_finite: Counter[str] = Counter()
         self.bytes = 0
 
-    def add(self, kind: Differences, key: str, rank: int, difference: Difference) -> None:
+    def add(
+        self, kind: dict[tuple[str, Where], Difference], key: str, rank: Where, difference: Difference
+    ) -> None:
         with self._lock:
             kind[key, rank] = kind[key, rank] + difference if (key, rank) in kind else difference
 

@@ -7,44 +7,58 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from shardflow.checksums import checksum_problems, presence_problems
+from shardflow.chunks import locate_all
 from shardflow.errors import RequestError, RottenError, VerificationError
-from shardflow.formats import read_index
-from shardflow.index import Index, Rank, Stored
+from shardflow.index import Stored, Tensor
 from shardflow.keymap import KeyMap
 from shardflow.manifest import FileRecord, Findings
 from shardflow.progress import Progress, Silent
 from shardflow.recipe import Recipe
 from shardflow.source import Source
-from shardflow.storage.folder import File, Folder, each_file
+from shardflow.storage.folder import File, Folder
 from shardflow.verifier.blocks import Side
 from shardflow.verifier.comparison import Walk
+from shardflow.verifier.copies import check_chunk_copies
 from shardflow.verifier.ledger import Ledger
+from shardflow.verifier.readback import read_back
 from shardflow.verifier.tally import Tally
 from shardflow.wording import Problem
 from shardflow.workspace import choose_device
 
 _DRIFT_ADVICE = "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
+_CHUNK_ADVICE = "What is not sharded must be equal on all ranks. --replicas first takes the first rank's."
 _DIRT_ADVICE = (
     "Merging would lose those rows. To keep them, give --model a config whose vocab_size covers them."
 )
 
 
-def check_source(url: str, keymap: KeyMap, memory: int, device: torch.device) -> None:
-    """Copies and padding are small, so their faults can be found before anything is written."""
-    _judge_source(url, keymap, _look_over(Side(keymap.source, keymap.ranks), memory, device))
+def check_source(
+    url: str, keymap: KeyMap, memory: int, device: torch.device, chunks_too: bool = False
+) -> None:
+    """The ranks' copies and padding are small, so their faults can be found before anything is written.
+    Copies of chunks can be most of a checkpoint, and are left to `check_release` unless asked for."""
+    _judge_source(url, keymap, _look_over(Side(keymap.source, keymap.ranks), memory, device, chunks_too))
 
 
 def source_faults(source: Side, memory: int, device: torch.device) -> list[tuple[str, str]]:
     """By key, its copies that differ and its padding that is not zero."""
-    tally = _look_over(source, memory, device)
-    return _drift(tally) + _dirt(tally)
+    tally = _look_over(source, memory, device, True)
+    return _drift(tally) + _chunk_drift(tally) + _dirt(tally)
 
 
-def _look_over(source: Side, memory: int, device: torch.device) -> Tally:
+def _look_over(source: Side, memory: int, device: torch.device, chunks_too: bool) -> Tally:
     tally = Tally()
     if len(source.ranks) > 1:
         Walk(source, None, "exact", {}, tally).run(memory, device, lambda done: None)
+    if chunks_too:
+        check_chunk_copies(source.ranks[0], tally, memory, device, lambda: None)
     return tally
+
+
+def _chunk_drift(tally: Tally) -> list[tuple[str, str]]:
+    return [
+        (key, f"{files} in {difference}") for (key, files), difference in sorted(tally.chunk_drift.items())
+    ]
 
 
 def _drift(tally: Tally) -> list[tuple[str, str]]:
@@ -67,10 +81,14 @@ def _judge_source(url: str, keymap: KeyMap, tally: Tally) -> None:
             keymap.replicas == "mean" and keymap.ranks[0][key].dtype.castable
         )
 
-    drift, dirt = [(key, fault) for key, fault in _drift(tally) if not settled(key)], _dirt(tally)
-    if drift or dirt:
-        advice = [text for text, found in ((_DRIFT_ADVICE, drift), (_DIRT_ADVICE, dirt)) if found]
-        raise RequestError(f"cannot merge the ranks of {url}", drift + dirt, "\n".join(advice))
+    faults = {
+        _DRIFT_ADVICE: [(key, fault) for key, fault in _drift(tally) if not settled(key)],
+        _CHUNK_ADVICE: [] if keymap.replicas == "first" else _chunk_drift(tally),
+        _DIRT_ADVICE: _dirt(tally),
+    }
+    if problems := [problem for found in faults.values() for problem in found]:
+        advice = "\n".join(text for text, found in faults.items() if found)
+        raise RequestError(f"cannot merge the ranks of {url}", problems, advice)
 
 
 def check_release(
@@ -89,21 +107,12 @@ def check_release(
     if problems:
         raise VerificationError(headline, problems)
 
-    names = [record.name for record in weights]
-    files = dict(zip(weights, each_file(folder, folder.open, names), strict=True))
-    by_name = {file.name: file for file in files.values()}
-    indexes = dict(zip(files.values(), each_file(folder, lambda n: _index(by_name[n]), names), strict=True))
-    ranks = [[files[record] for record in weights if record.rank == rank] for rank in range(keymap.target.tp)]
-    output = Side(
-        keymap.target, [_tensors({file: indexes[file] for file in rank}, problems) for rank in ranks]
-    )
-    for rank, tensors in zip(ranks, output.ranks, strict=True) if not problems else ():
-        problems += _structure(output, rank, tensors)
+    output, files, problems = read_back(folder, records, keymap.target)
     if problems:
         raise VerificationError(headline, problems)
 
     with source.pinned():
-        checksums = {file: record.checksum or "" for record, file in files.items()}
+        checksums = {files[record.name]: record.checksum or "" for record in weights}
         tally, problems = _compare(source, keymap, output, checksums, recipe, progress)
         if problems:
             raise VerificationError(headline, problems)
@@ -111,7 +120,7 @@ def check_release(
         tensors=len(keymap.target.rows),
         bytes=tally.bytes,
         non_finite=dict(sorted(tally.non_finite.items())),
-        differing_replicas=tuple(sorted({key for key, _ in tally.source_drift})),
+        differing_replicas=tuple(sorted({key for key, _ in (*tally.source_drift, *tally.chunk_drift)})),
     )
 
 
@@ -124,6 +133,7 @@ def _compare(
     progress: Progress,
 ) -> tuple[Tally, list[Problem]]:
     original, tally = Side(keymap.source, keymap.ranks), Tally()
+    locate_all(original.ranks[0].values())
     ledgers = {original: Ledger(original.ranks, source.checksums), output: Ledger(output.ranks, checksums)}
     total = sum(tensor.nbytes for rank in output.ranks for tensor in rank.values())
     Walk(original, output, keymap.replicas, ledgers, tally).run(
@@ -134,14 +144,15 @@ def _compare(
         progress.advance("verify", total, total)
 
     buffer = memoryview(bytearray(min(recipe.memory // 4, (32 if source.files[0].remote else 4) << 20)))
-    _judge_source(source.url, keymap, tally)
+    check_chunk_copies(original.ranks[0], tally, recipe.memory, choose_device(recipe.device), alive)
     if rot := list(ledgers[original].problems(buffer, alive)):
         edited = " If it was edited on purpose, remove its manifest." if source.checksums else ""
         raise RottenError(
             f"{source.url} has changed since it was saved", rot, f"Restore it from a good copy.{edited}"
         )
+    _judge_source(source.url, keymap, tally)
     problems: list[Problem] = [
-        (key, f"{output.ranks[rank][key].file.name} {fault} in {difference}")
+        (key, f"{_home(output.ranks[rank][key])} {fault} in {difference}")
         for kind, fault in (
             (tally.wrong, "differs from the source"),
             (tally.dirty, "has padding that is not zero"),
@@ -153,39 +164,5 @@ def _compare(
     return tally, problems or list(ledgers[output].problems(buffer, alive))
 
 
-def _index(file: File) -> Index | str:
-    """Or why the file has none."""
-    try:
-        return read_index(file)[1]
-    except RequestError as error:
-        return error.headline
-
-
-def _tensors(indexes: Mapping[File, Index | str], problems: list[Problem]) -> Rank:
-    tensors: Rank = {}
-    for file, index in indexes.items():
-        if isinstance(index, str):
-            problems.append(index)
-            continue
-        for path, entry in index.items():
-            key = ".".join(path)
-            if isinstance(entry, Stored) and len(path) == 1 and key not in tensors:
-                tensors[key] = entry
-            else:
-                problems.append((key, f"should not be in {file.name}"))
-    return tensors
-
-
-def _structure(output: Side, files: Sequence[File], tensors: Rank) -> list[Problem]:
-    rows = {row.key: row for row in output.arrangement.rows}
-    problems: list[Problem] = [
-        (key, f"should not be in {t.file.name}") for key, t in tensors.items() if key not in rows
-    ]
-    for key, row in rows.items():
-        dtype, shape = output.arrangement.weights[row.parts[0]].dtype, output.expected_shape(row)
-        if (tensor := tensors.get(key)) is None:
-            problems.append((key, f"missing from {files[0].name if len(files) == 1 else 'every part'}"))
-        elif (tensor.dtype, tensor.shape) != (dtype, shape):
-            found = f"{tensor.dtype} {list(tensor.shape)}"
-            problems.append((key, f"expected {dtype} {list(shape)} in {tensor.file.name}, found {found}"))
-    return problems
+def _home(tensor: Tensor) -> str:
+    return tensor.file.name if isinstance(tensor, Stored) else "the release"

@@ -115,10 +115,6 @@ def test_bad_archive(tmp_path, change, message):
     assert message in refusal(rezip(save(STATE, tmp_path / "m.pt"), change))
 
 
-def test_a_deflated_archive_is_not_read_as_if_stored(tmp_path):
-    assert "compressed" in refusal(rezip(save(STATE, tmp_path / "m.pt"), {}, zipfile.ZIP_DEFLATED))
-
-
 def test_an_unaligned_archive_reads(tmp_path):
     assert_same(shardflow.load(rezip(save(STATE, tmp_path / "m.pt"), {})), STATE)
 

@@ -1,0 +1,131 @@
+"""Reading a torch.distributed.checkpoint folder as one index, with no process group."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from shardflow.chunks import Chunk, Chunked, coverage_fault
+from shardflow.dtypes import PICKLED
+from shardflow.errors import IncompleteError, RequestError, RottenError
+from shardflow.formats import torch_reader
+from shardflow.formats.dcp_metadata import Listed, Place, parse
+from shardflow.formats.excerpts import excerpts
+from shardflow.formats.limits import MAX_PICKLE
+from shardflow.formats.torch_objects import unfold
+from shardflow.index import Box, Entry, Index, Path, Stored, Unreadable, Value, extent
+from shardflow.storage.folder import File, Folder, each_file
+
+METADATA = ".metadata"
+RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
+"""What each rank writes when it saves without collectives."""
+DATA_FILE = re.compile(r"__[0-9]+_[0-9]+\.distcp")
+
+
+def read(folder: Folder, metadata: Sequence[str], pin: Callable[[str], File]) -> tuple[list[File], Index]:
+    """The data files, and the index. Only the metadata is read."""
+    listings = []
+    sizes: dict[str, int] = {}
+    for file in map(pin, metadata):
+        try:
+            if not 0 < file.size <= MAX_PICKLE:
+                raise RequestError(
+                    f"it has {file.size:,} bytes; the limit is {MAX_PICKLE:,}" if file.size else "it is empty"
+                )
+            listing, needed = parse(file.read())
+        except RequestError as error:
+            raise RequestError(f"cannot read {folder.url}", [f"{file.name}: {error.headline}"]) from None
+        listings.append(listing)
+        sizes |= needed
+    files = _pin_all(folder, sizes, pin)
+    by_key: dict[str, list[Listed]] = defaultdict(list)
+    for listing in listings:
+        for key, listed in listing.items():
+            by_key[key].append(listed)
+    any_file = next(iter(files.values()), pin(metadata[0]))
+    index = {same[0].path: _entry(key, same, files, any_file) for key, same in by_key.items()}
+    return list(files.values()), index
+
+
+def _pin_all(folder: Folder, sizes: dict[str, int], pin: Callable[[str], File]) -> dict[str, File]:
+    def pinned(name: str) -> File | None:
+        try:
+            return pin(name)
+        except (FileNotFoundError, IsADirectoryError):
+            return None
+
+    names = sorted(sizes, key=lambda name: (len(name), name))
+    files = {name: file for name, file in zip(names, each_file(folder, pinned, names), strict=True) if file}
+    missing = [f"{name} is missing" for name in names if name not in files]
+    short = [
+        f"{name}: truncated: expected at least {sizes[name]} bytes, found {file.size}"
+        for name, file in files.items()
+        if file.size < sizes[name]
+    ]
+    if missing or short:
+        raise (RequestError if short else IncompleteError)(f"{folder.url} is not complete", missing + short)
+    return files
+
+
+def _entry(key: str, same: list[Listed], files: dict[str, File], any_file: File) -> Entry:
+    """`same` is the key as each metadata file lists it. Only between those may a chunk have copies."""
+    first = same[0]
+    if any((other.dtype, other.shape) != (first.dtype, first.shape) for other in same):
+        return Unreadable("the ranks disagree on its dtype or shape")
+    places: dict[Box, list[Place]] = defaultdict(list)
+    for listed in same:
+        for box, place in listed.chunks:
+            if place is None:
+                return Unreadable(f"the metadata does not say where its chunk at {[a for a, _ in box]} lies")
+            places[box].append(place)
+    transformed = any(place.transformed for copies in places.values() for place in copies)
+    if first.shape is None:
+        return Value("compressed object") if transformed else _value(files, places[()][0])
+    if first.dtype is None:
+        return Unreadable("a tensor of an unknown type")
+    if transformed:
+        return Unreadable("it was saved through a DCP extension such as zstd; save it again without")
+    boxes = list(places) if len(same) > 1 else [box for box, _ in first.chunks]
+    if fault := coverage_fault(first.shape, boxes):
+        return Unreadable(fault)
+    locate = functools.partial(_locate, key, first, places, files)
+    return Chunked(first.dtype, first.shape, any_file, [len(copies) for copies in places.values()], locate)
+
+
+def _value(files: dict[str, File], place: Place) -> Value:
+    file = files[place.file]
+
+    def opened() -> dict[Path, Value]:
+        try:
+            (archive,) = excerpts([(file, place.offset, place.length)])
+            return unfold(torch_reader.read_object(archive))
+        except RequestError:
+            return {(): Value("object that torch.save did not write")}
+
+    return Value("object", unfold=opened, stored=Stored(file, place.offset, PICKLED, (place.length,), (1,)))
+
+
+def _locate(key: str, listed: Listed, places: dict[Box, list[Place]], files: dict[str, File]) -> list[Chunk]:
+    """Only a chunk's own torch.save archive knows its strides, and where its data starts."""
+    spans = [
+        (files[place.file], place.offset, place.length) for copies in places.values() for place in copies
+    ]
+    archives, chunks = iter(excerpts(spans)), []
+    for box, copies in places.items():
+        found = []
+        for place in copies:
+            subject = f"the chunk of {key} at {[start for start, _ in box]} in {files[place.file].url}"
+            try:
+                stored = (archive := next(archives)).place(torch_reader.read_tensor(archive))
+            except RequestError as error:
+                raise RottenError(f"cannot read {subject}: {error.headline}") from None
+            if (stored.dtype, stored.shape) != (listed.dtype, extent(box)):
+                expected = f"{listed.dtype} {list(extent(box))}"
+                raise RottenError(
+                    f"{subject} is {stored.dtype} {list(stored.shape)}, but the metadata says {expected}"
+                )
+            found.append(stored)
+        chunks.append(Chunk(box, found[0], tuple(found[1:])))
+    return chunks

@@ -1,0 +1,57 @@
+"""Pickles spelled out opcode by opcode.
+
+The pickle module can only name classes that it can import, and planning imports no torch.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping
+
+
+def document(content: bytes) -> bytes:
+    """In protocol 2, which torch's weights-only loader takes."""
+    return pickle.PROTO + b"\x02" + content + pickle.STOP
+
+
+def name(module: str, attribute: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+
+
+def text(value: str) -> bytes:
+    data = value.encode()
+    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+
+
+def integer(number: int) -> bytes:
+    if number < 1 << 31:
+        return pickle.BININT + number.to_bytes(4, "little")
+    return pickle.LONG1 + b"\x08" + number.to_bytes(8, "little")
+
+
+def tuple_of(items: Iterable[bytes]) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def list_of(items: Iterable[bytes]) -> bytes:
+    return pickle.EMPTY_LIST + pickle.MARK + b"".join(items) + pickle.APPENDS
+
+
+def dict_of(pairs: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return pickle.EMPTY_DICT + pickle.MARK + b"".join(key + value for key, value in pairs) + pickle.SETITEMS
+
+
+def call(function: bytes, *arguments: bytes) -> bytes:
+    return function + tuple_of(arguments) + pickle.REDUCE
+
+
+def instance(kind: bytes, state: bytes | Mapping[str, bytes]) -> bytes:
+    state = state if isinstance(state, bytes) else dict_of((text(key), value) for key, value in state.items())
+    return kind + pickle.EMPTY_TUPLE + pickle.NEWOBJ + state + pickle.BUILD
+
+
+def remember(slot: int, value: bytes) -> bytes:
+    """Keeps a value for `recall`, and leaves nothing on the stack."""
+    return value + pickle.BINPUT + bytes([slot]) + pickle.POP
+
+
+def recall(slot: int) -> bytes:
+    return pickle.BINGET + bytes([slot])

@@ -1,0 +1,113 @@
+"""Loading a checkpoint with legacy names into a current model, through stock `dcp.load`."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import LoadPlan
+
+from shardflow.errors import RequestError
+from shardflow.index import Path
+from shardflow.key_rules import Opening, container_around
+
+_NUMBER = re.compile(r"[0-9]+")
+
+
+class RenameLoadPlanner(DefaultLoadPlanner):
+    """`dcp.load(state, checkpoint_id=…, planner=RenameLoadPlanner())`.
+
+    A key that the checkpoint has is loaded from there. Any other is matched by the default remap's rules.
+    Neither the checkpoint nor the keys of `state` change. `renamed` holds what was matched with what."""
+
+    renamed: dict[str, str]
+
+    def create_local_plan(self) -> LoadPlan:
+        saved, partial = self.metadata, self.allow_partial_load
+        assert saved is not None
+        entries = saved.state_dict_metadata
+        wanted = _paths(self.state_dict, getattr(self, "mappings", None))
+        self.renamed = _match(wanted, _paths(entries, getattr(saved, "planner_data", None)))
+        self.metadata, self.allow_partial_load = copy.copy(saved), True
+        self.metadata.state_dict_metadata = entries | {new: entries[old] for new, old in self.renamed.items()}
+        try:
+            plan = super().create_local_plan()
+        finally:
+            self.metadata, self.allow_partial_load = saved, partial
+        missing = [
+            key
+            for key in self.state_dict
+            if key not in entries and key not in self.renamed and "_extra_state" not in key.split(".")
+        ]
+        if missing and not partial:
+            nearest = _nearest_in(entries)
+            lines = [f"  {key} (nearest: {nearest(key)})" for key in missing]
+            headline = (
+                f"the checkpoint lacks {len(missing):,} of the model's keys, also under their legacy names"
+            )
+            raise RequestError(headline, advice="\n".join(lines))
+        items = [
+            replace(item, storage_index=MetadataIndex(self.renamed[at.fqn], at.offset, at.index))
+            if (at := item.storage_index).fqn in self.renamed
+            else item
+            for item in plan.items
+        ]
+        return replace(plan, items=items)
+
+
+def _paths(keys: Iterable[str], nesting: Mapping[str, Any] | None) -> dict[str, Path]:
+    return {key: tuple(map(str, (nesting or {}).get(key, (key,)))) for key in keys}
+
+
+def _match(wanted: dict[str, Path], saved: dict[str, Path]) -> dict[str, str]:
+    """Containers are opened on the sides where that finds the most keys, and for all keys alike."""
+    absent = {key: path for key, path in wanted.items() if key not in saved}
+    if not absent:
+        return {}
+    best: dict[str, list[str]] = {}
+    sides = (
+        [Opening((), True), Opening(container_around(list(paths.values())), True)]
+        for paths in (wanted, saved)
+    )
+    for ours, theirs in itertools.product(*sides):
+        spare = defaultdict(list)
+        for key, path in saved.items():
+            if key not in wanted:
+                spare[theirs.key(path)[0]].append(key)
+        found = {key: spare[name] for key, path in absent.items() if (name := ours.key(path)[0]) in spare}
+        best = found if len(found) > len(best) else best
+    if ambiguous := [(key, f"could be {' or '.join(old)}") for key, old in best.items() if len(old) > 1]:
+        raise RequestError("several keys of the checkpoint have the same current name", ambiguous)
+    # Fused experts store `down_projs` transposed, under the same name.
+    fused = {
+        key.removesuffix("gate_and_up_projs") + "down_projs"
+        for key in absent
+        if key.endswith("gate_and_up_projs") and key not in best
+    }
+    return {key: old for key, (old,) in best.items() if key not in fused}
+
+
+def _nearest_in(keys: Iterable[str]) -> Callable[[str], str]:
+    """Keys are compared with their numbers blanked, which leaves few even of a hundred thousand."""
+    kinds: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for key in keys:
+        kinds[_NUMBER.sub("0", key)][tuple(_NUMBER.findall(key))] = key
+
+    @functools.cache
+    def nearest_kind(kind: str) -> dict[tuple[str, ...], str]:
+        return next((kinds[close] for close in difflib.get_close_matches(kind, kinds, 1, 0)), {(): "none"})
+
+    def nearest(key: str) -> str:
+        kind = nearest_kind(_NUMBER.sub("0", key))
+        return kind.get(tuple(_NUMBER.findall(key))) or next(reversed(kind.values()))
+
+    return nearest

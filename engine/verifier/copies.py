@@ -1,0 +1,61 @@
+"""Comparing the copies that several ranks saved of one chunk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from shardflow.budget import Reads, for_reading
+from shardflow.chunks import Chunk, Chunked
+from shardflow.index import Box, Rank, Stored, extent, moved
+from shardflow.verifier import values
+from shardflow.verifier.blocks import batched, tiles
+from shardflow.verifier.tally import Difference, Tally
+from shardflow.workers import run_workers
+from shardflow.workspace import Workspace
+
+_Block = tuple[str, Chunk, Stored, Box]
+_MEASURING = 40
+"""Bytes per element for the size of a difference."""
+
+
+def check_chunk_copies(
+    rank: Rank, tally: Tally, memory: int, device: torch.device, alive: Callable[[], None]
+) -> None:
+    pairs = [
+        (key, chunk, copy)
+        for key, tensor in rank.items()
+        if isinstance(tensor, Chunked) and tensor.has_copies
+        for chunk in tensor.chunks
+        for copy in chunk.copies
+    ]
+    if not pairs:
+        return
+    share, block = for_reading(memory // 2, 2, Reads.of([pairs[0][2].file]))
+
+    def blocks() -> Iterator[tuple[_Block, int]]:
+        for key, chunk, copy in pairs:
+            cost = 2 * copy.dtype.size + _MEASURING
+            for box in tiles(chunk.box, 2 * block // cost):
+                yield (key, chunk, copy, box), math.prod(extent(box)) * cost
+
+    def check(workspace: Workspace, batch: list[_Block]) -> int:
+        views = [
+            side.view(moved(box, chunk.box)) for _, chunk, copy, box in batch for side in (chunk.stored, copy)
+        ]
+        with workspace.step():
+            tensors = workspace.read([(view, None) for view in views])
+            for (key, chunk, copy, box), first, other in zip(batch, tensors[::2], tensors[1::2], strict=True):
+                if (mask := values.differences(first, other)) is not None:
+                    gap = values.largest_gap(first, other, mask, copy.dtype)
+                    files = f"{copy.file.name} differs from {chunk.stored.file.name}"
+                    tally.add(tally.chunk_drift, key, files, Difference.of(mask, box, gap))
+        return 0
+
+    def hire(stop: object) -> Callable[[list[_Block]], int]:
+        workspace = Workspace(share, device)
+        return lambda batch: check(workspace, batch)
+
+    run_workers(share.workers, batched(blocks(), 2 * block), hire, lambda done: alive())

@@ -1,0 +1,85 @@
+"""Opening written files as any source would be opened, and holding their keys against the key map."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from shardflow.chunks import Chunked, locate_all
+from shardflow.errors import RequestError
+from shardflow.formats import dcp_reader, read_index
+from shardflow.index import Index, Rank, Stored, Unreadable, Value
+from shardflow.keymap import Arrangement
+from shardflow.manifest import FileRecord
+from shardflow.storage.folder import File, Folder, each_file
+from shardflow.verifier.blocks import Side
+from shardflow.wording import Problem
+
+
+def read_back(
+    folder: Folder, records: Sequence[FileRecord], expected: Arrangement
+) -> tuple[Side, dict[str, File], list[Problem]]:
+    """The ranks, the weight files by name, and all that is wrong with their structure."""
+    weights = [record for record in records if record.role == "weights"]
+    names = [record.name for record in weights]
+    files = dict(zip(names, each_file(folder, folder.open, names), strict=True))
+    if any(record.name == dcp_reader.METADATA for record in records):
+        ranks = [{dcp_reader.METADATA: _chunked_index(folder, files)}]
+    else:
+        indexes = dict(zip(names, each_file(folder, _index, list(files.values())), strict=True))
+        ranks = [{r.name: indexes[r.name] for r in weights if r.rank == rank} for rank in range(expected.tp)]
+    problems: list[Problem] = []
+    output = Side(expected, [_tensors(rank, problems) for rank in ranks])
+    for rank, tensors in zip(ranks, output.ranks, strict=True) if not problems else ():
+        problems += _structure(output, next(iter(rank)) if len(rank) == 1 else "its parts", tensors)
+    return output, files, problems
+
+
+def _index(file: File) -> Index | str:
+    """Or why the file has none."""
+    try:
+        return read_index(file)[1]
+    except RequestError as error:
+        return error.headline
+
+
+def _chunked_index(folder: Folder, files: Mapping[str, File]) -> Index | str:
+    try:
+        used, index = dcp_reader.read(
+            folder, [dcp_reader.METADATA], lambda name: files.get(name) or folder.open(name)
+        )
+        locate_all(index.values())
+    except RequestError as error:
+        return "; ".join([error.headline, *error.problems])
+    return (
+        index if set(used) == set(files.values()) else "its metadata names other files than its manifest does"
+    )
+
+
+def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Rank:
+    tensors: Rank = {}
+    for name, index in indexes.items():
+        if isinstance(index, str):
+            problems.append(index)
+            continue
+        for path, entry in index.items():
+            key, tensor = ".".join(path), entry.stored if isinstance(entry, Value) else entry
+            if isinstance(tensor, Stored | Chunked) and len(path) == 1 and key not in tensors:
+                tensors[key] = tensor
+            else:
+                problems.append(
+                    (key, entry.reason if isinstance(entry, Unreadable) else f"should not be in {name}")
+                )
+    return tensors
+
+
+def _structure(output: Side, home: str, tensors: Rank) -> list[Problem]:
+    rows = {row.key: row for row in output.arrangement.rows}
+    problems: list[Problem] = [(key, f"should not be in {home}") for key in tensors if key not in rows]
+    for key, row in rows.items():
+        dtype, shape = output.arrangement.weights[row.parts[0]].dtype, output.expected_shape(row)
+        if (tensor := tensors.get(key)) is None:
+            problems.append((key, f"missing from {home}"))
+        elif (tensor.dtype, tensor.shape) != (dtype, shape):
+            found = f"{tensor.dtype} {list(tensor.shape)}"
+            problems.append((key, f"expected {dtype} {list(shape)} in {home}, found {found}"))
+    return problems
