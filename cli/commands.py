@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shardflow.results import Conversion
 
 _SOURCE_HELP = "A path or fsspec URL: a file, an index, a folder, any rank's file, or a release."
-_NOT_IN_RECIPE = ("recipe", "prefect", "json", "debug")
+_NOT_IN_RECIPE = ("recipe", "prefect", "json", "debug", "clip", "a", "b", "atol", "rtol")
 
 
 def given(context: typer.Context) -> dict[str, Any]:
@@ -50,6 +50,7 @@ def convert(
     name: o.Name = None,
     dtype: o.DType = None,
     keep_dtype: o.KeepDType = None,
+    companion: o.Companion = None,
     max_file_size: o.MaxFileSize = None,
     require_finite: o.RequireFinite = None,
     overwrite: o.Overwrite = None,
@@ -94,6 +95,10 @@ def convert(
 def inspect(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help=_SOURCE_HELP)],
+    clip: Annotated[
+        str | None,
+        typer.Option(metavar="FRAMESxHxW", help="For a tokenizer's latent shape. Default: 121x704x1280."),
+    ] = None,
     model: o.Model = None,
     source_layout: o.SourceLayout = None,
     source_tp: o.SourceTp = None,
@@ -112,7 +117,9 @@ def inspect(
     from shardflow.recipe import Recipe
     from shardflow.summaries import describe_inspection
 
-    conclude(lambda progress: inspect_source(Recipe(**given(context))), describe_inspection, json, debug)
+    conclude(
+        lambda progress: inspect_source(Recipe(**given(context)), clip), describe_inspection, json, debug
+    )
 
 
 def verify(
@@ -164,11 +171,8 @@ def compare(
     from shardflow.comparing.findings import compare_sources
     from shardflow.summaries import describe_comparison
 
-    options = {
-        name: value for name, value in given(context).items() if name not in ("a", "b", "atol", "rtol")
-    }
     result = conclude(
-        lambda progress: compare_sources(a, b, atol, rtol, options, progress),
+        lambda progress: compare_sources(a, b, atol, rtol, given(context), progress),
         describe_comparison,
         json,
         debug,

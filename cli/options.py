@@ -44,6 +44,10 @@ DType = Annotated[
 KeepDType = Annotated[
     list[str] | None, _option(_OUTPUT, "--keep-dtype", "GLOB", "Spare these keys the cast.")
 ]
+Companion = Annotated[
+    list[str] | None,
+    _option(_OUTPUT, "--companion", "URL", "Publish this tokenizer folder, or any file, too."),
+]
 MaxFileSize = Annotated[
     str | None,
     _option(_OUTPUT, "--max-file-size", "SIZE", "Above it, one-rank safetensors has parts. Default: 5GB."),

@@ -27,6 +27,7 @@ _OUTPUT_OPTIONS = {
     "dest",
     "dest_option",
     "staging",
+    "companion",
     "format",
     "dp_shard",
     "dp_replicate",
@@ -46,10 +47,10 @@ def convert(source: Url | Recipe, dest: Url | None = None, **options: Any) -> Co
     return stages.run_all(Recipe(**given | options | ({} if dest is None else {"dest": dest})), Silent())
 
 
-def inspect(source: Url, **options: Any) -> Inspection:
-    """Describe a checkpoint from its headers alone."""
+def inspect(source: Url, *, clip: str | tuple[int, ...] | None = None, **options: Any) -> Inspection:
+    """Describe a checkpoint or a tokenizer from its headers. `clip` is the size of a tokenizer's input."""
     _refuse_output_options("inspect", options)
-    return inspect_source(Recipe(source=source, **options))
+    return inspect_source(Recipe(source=source, **options), clip)
 
 
 def verify(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 from dataclasses import dataclass
 
 from shardflow.checksums import checksum_problems
@@ -37,7 +38,12 @@ def audit_releases(request: Recipe, progress: Progress) -> Audit:
     folders = {path: files for path, files in sorted(tree.folders.items()) if manifest_names(files)}
     if not folders and not tree.unreadable:
         raise RequestError(f"there is no release below {root.url}")
-    sizes = {path: sum(stat.size for stat in files.values()) for path, files in folders.items()}
+    sizes = dict.fromkeys(folders, 0)
+    for path, files in tree.folders.items():  # a folder without a manifest may be a companion's
+        while path and path not in sizes:
+            path = posixpath.dirname(path)
+        if path in sizes:
+            sizes[path] += sum(stat.size for stat in files.values())
     overall = _Overall(progress, sum(sizes.values()))
     releases = [
         Audited(manifest=root.url_of(path), files=0, bytes=0, problems=(f"cannot be listed: {why}",))

@@ -31,7 +31,7 @@ def presence_problems(
 def checksum_problems(
     folder: Folder, records: Sequence[FileRecord], memory: int, progress: Progress
 ) -> list[Problem]:
-    present = folder.files()
+    present = folder.files_with(record.name for record in records)
     problems = presence_problems(present, records)
     records = [
         record for record in records if record.name in present and present[record.name].size == record.size

@@ -7,26 +7,34 @@ from collections.abc import Callable
 from shardflow.errors import RequestError
 from shardflow.job import Planned, Survey
 from shardflow.manifest import Manifest, manifest_names, read_manifest
-from shardflow.plan import SmallFile
+from shardflow.plan import Companion, SmallFile
 from shardflow.sidecars import CONFIG, is_sidecar
 from shardflow.source import Source
-from shardflow.storage.folder import Folder, Stat
+from shardflow.storage.folder import File, Folder, Stat
 from shardflow.wording import size_text, some
 
 _PLACEHOLDER_SIZE = 1 << 14
 
 
 def survey(
-    planned: Planned, present: dict[str, Stat], overwrite: bool, intact: Callable[[Manifest], bool]
+    planned: Planned,
+    present: dict[str, Stat],
+    overwrite: bool,
+    intact: Callable[[Manifest], bool],
+    alike: Callable[[File, File], bool],
 ) -> Survey:
-    """Raises RequestError with everything that is in the way. `intact` reads a release's remaining files."""
+    """Raises RequestError with everything that is in the way. `intact` reads a release's remaining files,
+    and `alike` two files of one size. `present` gains the files that matter in folders inside."""
     dest, plan, source = planned.dest, planned.plan, planned.source
     ours, naming = plan.manifest, planned.target.keymap.target.layout.naming
     loaded = [file.name for file in plan.weights] + [file.name for file in plan.small if file.role == "index"]
     mistakable = [
-        name for name in present if name not in loaded and naming.mistakable(name, plan.name, loaded)
+        name
+        for name in present
+        if name not in loaded and "/" not in name and naming.mistakable(name, plan.name, loaded)
     ]
     previous = _manifest(dest, ours) if ours in present else None
+    present |= dest.nested([*plan.names, *(file.name for file in (previous.files if previous else ()))])
     # The same release may be made again to restore missing files, but one that was edited is someone's work.
     # Its files are read only where the answer decides whether they are replaced.
     same = (
@@ -41,31 +49,47 @@ def survey(
             return Survey(published=previous)
 
     # Other releases matter only where their files could be in our way.
-    contested = previous or {*loaded, *mistakable, *(file.name for file in plan.small)} & set(present)
+    contested = previous or {*mistakable, *plan.names} & set(present)
     others = {name: _manifest(dest, name) for name in manifest_names(present) if contested and name != ours}
     displaced = {ours: previous} if previous else {}
     displaced |= {
         name: other for name, other in others.items() if other and _owned(other) & {*loaded, *mistakable}
     }
+    present |= dest.nested(name for release in displaced.values() for name in _owned(release) - set(present))
     staying = {
         file.name for name, other in others.items() if other and name not in displaced for file in other.files
     }
-    sidecars = {sidecar.address for sidecar in source.description.sidecars.values()}
+    inputs = {sidecar.address for sidecar in source.description.sidecars.values()}
+    inputs |= {companion.file.address for companion in plan.companions}
     retiring = {name for release in displaced.values() for name in _owned(release)} - staying
-    retiring = {name for name in retiring if dest.address_of(name) not in sidecars}
+    retiring = {name for name in retiring if dest.address_of(name) not in inputs}
 
     write, keep, warnings = _small_files(
         planned, {n: stat for n, stat in present.items() if n not in retiring}
     )
-    names = [*(file.name for file in plan.weights), *(file.name for file in write), ours]
+    copy = [c for c in plan.companions if c.name in retiring or not _lies_there(c, dest, present, alike)]
+    names = [
+        *(file.name for file in plan.weights),
+        *(file.name for file in write),
+        *(c.name for c in copy),
+        ours,
+    ]
     retire = {
         name: present[name] for name in [ours, *displaced, *sorted(retiring), *names] if name in present
     }
-    protected = [name for name, stat in retire.items() if source.owns(dest.address_of(name), name, stat)]
+    protected = [
+        name
+        for name, stat in retire.items()
+        if source.owns(address := dest.address_of(name), name, stat) or address in inputs
+    ]
     blockers = [
         *(f"{name} is part of the source, which is never changed" for name in protected),
         *(f"{name} would change under another release, which lists it" for name in retire if name in staying),
         *(f"{name} is a folder" for name in sorted(dest.subfolders() & set(names))),
+        *(
+            f"{name} is a file, where a folder is needed"
+            for name in sorted(set(present) & {n.partition("/")[0] for n in names if "/" in n})
+        ),
         *(
             f"{name} is not ours, and a consumer would take it for part of this release"
             for name in sorted(set(mistakable) - retiring)
@@ -83,14 +107,23 @@ def survey(
     problems = blockers + ([] if overwrite else clashes)
     advice = "Choose another destination or --name." if blockers else "Give --overwrite to replace it."
     # The old files stay until the new ones are verified, so there must be room for both.
-    needed, advice = plan.size + sum(len(file.data) for file in write), advice if problems else ""
+    needed = plan.size + sum(len(file.data) for file in write) + sum(c.file.size for c in copy)
+    advice = advice if problems else ""
     for folder in filter(None, (dest, planned.elsewhere)):
         if (free := folder.free_bytes()) is not None and needed > free:
             amounts = f"the release needs {size_text(needed)}, and {size_text(free)} is free"
             problems.append(f"too little disk: {amounts} at {folder.url}")
     if problems:
         raise RequestError(f"cannot publish to {dest.url}", problems, advice)
-    return Survey(None, write, keep, retire, warnings)
+    return Survey(None, write, keep, retire, warnings, copy)
+
+
+def _lies_there(
+    companion: Companion, dest: Folder, present: dict[str, Stat], alike: Callable[[File, File], bool]
+) -> bool:
+    if (there := present.get(companion.name)) is None or there.size != companion.file.size:
+        return False
+    return alike(companion.file, dest.open(companion.name))
 
 
 def _small_files(
@@ -148,4 +181,4 @@ def _provenance(release: Manifest, source: Source) -> str:
     before = [(file.name, file.size, file.identity) for file in release.source.files]
     if before != [(file.name, file.size, file.identity) for file in source.files]:
         return "made before the source last changed"
-    return "made with other options or sidecars"
+    return "made with other options, sidecars or companions"

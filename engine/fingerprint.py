@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import posixpath
 import secrets
 from typing import Any
 
@@ -11,6 +12,8 @@ from shardflow.model import Model
 from shardflow.plan import Plan
 from shardflow.recipe import Recipe
 from shardflow.source import Source
+from shardflow.storage.folder import File
+from shardflow.storage.urls import public_url
 from shardflow.targeting import Target
 
 OUTPUT_REVISION = 1
@@ -24,7 +27,12 @@ _SHAPING = {
 
 
 def shaping_options(recipe: Recipe) -> dict[str, Any]:
-    return recipe.model_dump(mode="json", include=_SHAPING) | {"dp_shard": recipe.mesh.dp_shard}
+    """Companions go by their names, because a URL could hold a secret."""
+    companions = [posixpath.basename(public_url(url).rstrip("/")) or "/" for url in recipe.companion]
+    return recipe.model_dump(mode="json", include=_SHAPING) | {
+        "dp_shard": recipe.mesh.dp_shard,
+        "companion": companions,
+    }
 
 
 def changed_options(recipe: Recipe, release: Manifest) -> list[str]:
@@ -52,11 +60,16 @@ def fingerprint(recipe: dict[str, Any], source: Source, model: Model | None, pla
 
     A file whose store tells no version is never taken for the one that an earlier run read."""
     defaults = Recipe(source=".").model_dump(mode="json")
-    facts = {
+    facts: dict[str, Any] = {
         "revision": OUTPUT_REVISION,
-        "source": [(file.address, file.size, file.identity or secrets.token_hex()) for file in source.files],
+        "source": list(map(_version, source.files)),
         "recipe": {field: value for field, value in recipe.items() if value != defaults[field]},
         "model": model and {field: value for field, value in dataclasses.asdict(model).items() if value},
         "sidecars": {f.name: hashlib.sha256(f.data).hexdigest() for f in plan.small if f.role == "sidecar"},
     }
+    facts |= {"companions": {c.name: _version(c.file) for c in plan.companions}} if plan.companions else {}
     return "sha256:" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _version(file: File) -> tuple[str, int, str]:
+    return file.address, file.size, file.identity or secrets.token_hex()

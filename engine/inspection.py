@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
-from shardflow import stages
 from shardflow.binding import bind
-from shardflow.errors import RequestError
+from shardflow.errors import RequestError, storage_errors
 from shardflow.identify import Identity, identify
-from shardflow.job import Job
 from shardflow.layouts.plain import PLAIN
 from shardflow.manifest import KeyRecord
 from shardflow.recipe import Recipe
 from shardflow.remap import remap_keys
 from shardflow.reporting import source_record
 from shardflow.results import Inspection, TensorRecord
+from shardflow.source import read_source
+from shardflow.storage.locate import locate
 from shardflow.targeting import legal_tp
+from shardflow.tokenizer.archives import is_tokenizer
+from shardflow.tokenizer.description import describe_tokenizer
 from shardflow.wording import Problem, collapse, some
 
 
-def inspect_source(recipe: Recipe) -> Inspection:
-    with Job(recipe) as job:
-        source = stages.fetch(job)
+def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
+    with storage_errors():
+        folder, name = locate(recipe.source, recipe.source_option)
+        with contextlib.closing(folder):
+            if name is None and is_tokenizer(folder.files()):
+                return describe_tokenizer(folder, clip)
+            if clip is not None:
+                raise RequestError("--clip is for a tokenizer's folder")
+            source = read_source(folder, name, recipe)
     remapped = remap_keys(source.url, source.ranks, recipe)
     problems: list[Problem] = []
     try:
@@ -36,6 +45,7 @@ def inspect_source(recipe: Recipe) -> Inspection:
     if bound.unknown and not problems:
         note = f"no rule tells how to split {some(bound.unknown, 2)}. {identity.obstacle}".strip()
         (problems if arrangement.tp > 1 else warnings).append(note)
+    splittable = not bound.unknown and not identity.quantised
     return Inspection(
         source=source_record(source, identity.layout),
         name=source.name,
@@ -48,11 +58,7 @@ def inspect_source(recipe: Recipe) -> Inspection:
             for row in arrangement.rows
         ),
         left_out=tuple(KeyRecord(source=key, rule=rule) for key, rule in bound.remapped.left_out.items()),
-        legal_tp=()
-        if problems
-        else (1,)
-        if bound.unknown or identity.quantised
-        else tuple(legal_tp(arrangement)),
+        legal_tp=() if problems else tuple(legal_tp(arrangement) if splittable else [1]),
         sidecars=tuple(source.description.sidecars),
         problems=tuple(collapse(problems)),
         warnings=tuple(warnings),

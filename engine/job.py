@@ -12,7 +12,7 @@ from shardflow.budget import WriteBudget
 from shardflow.errors import storage_errors
 from shardflow.manifest import FileRecord, Findings, Manifest
 from shardflow.model import Model
-from shardflow.plan import Plan, SmallFile
+from shardflow.plan import Companion, Plan, SmallFile
 from shardflow.progress import Progress, Silent
 from shardflow.recipe import Recipe
 from shardflow.source import Source
@@ -61,6 +61,8 @@ class Survey:
     keep: list[SmallFile] = field(default_factory=list)
     retire: dict[str, Stat] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    copy: list[Companion] = field(default_factory=list)
+    """The companions that do not lie there already."""
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 from shardflow.configs import parse_json
 from shardflow.errors import RequestError
 from shardflow.model import Model
-from shardflow.storage.folder import Folder, is_plain_name
+from shardflow.storage.folder import Folder, is_inner_path
 
 FORMAT_VERSION = 1
 SUFFIX = ".shardflow.json"
 
 
-def _plain_name(name: str) -> str:
-    if not is_plain_name(name):
+def _inner_path(name: str) -> str:
+    if not is_inner_path(name):
         raise ValueError("a file's name must not lead out of the folder")
     return name
 
@@ -29,9 +29,9 @@ class Record(BaseModel):
 
 
 class FileRecord(Record):
-    name: Annotated[str, AfterValidator(_plain_name)]
+    name: Annotated[str, AfterValidator(_inner_path)]
     size: int
-    role: Literal["weights", "index", "sidecar", "placeholder"]
+    role: Literal["weights", "index", "sidecar", "placeholder", "companion"]
     rank: int | None = None
     checksum: str | None = None
     """`algorithm:hex`. Absent only in a dry run."""

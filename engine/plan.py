@@ -24,7 +24,7 @@ from shardflow.planner import canonical_tensors, rank_tensors
 from shardflow.recipe import Recipe
 from shardflow.sidecars import CONFIG
 from shardflow.source import PLACEHOLDER_FIELD, Source
-from shardflow.storage.folder import WritableFolder
+from shardflow.storage.folder import File, WritableFolder
 from shardflow.targeting import Target
 
 
@@ -44,11 +44,26 @@ class SmallFile:
 
 
 @dataclass(frozen=True)
+class Companion:
+    name: str
+    file: File
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     manifest: str
     weights: list[WeightFile]
     small: list[SmallFile]
+    companions: list[Companion] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            *(f.name for f in self.weights),
+            *(f.name for f in self.small),
+            *(f.name for f in self.companions),
+        ]
 
     @property
     def size(self) -> int:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from shardflow.binding import Bound
 from shardflow.budget import Reads, mebibytes
 from shardflow.checksums import checksum_problems
+from shardflow.companions import find_companions
 from shardflow.destination import survey
 from shardflow.errors import RequestError
 from shardflow.fingerprint import fingerprint, resolved_recipe
 from shardflow.job import Job, Planned, Survey
 from shardflow.manifest import SUFFIX, Manifest
-from shardflow.plan import make_plan
+from shardflow.plan import Plan, make_plan
 from shardflow.source import Source
-from shardflow.storage.copying import least_memory
-from shardflow.storage.folder import Stat
+from shardflow.storage.copying import least_memory, same_bytes
+from shardflow.storage.folder import File, Stat
 from shardflow.storage.journal import journal_names
 from shardflow.storage.locate import locate_writable, options_for
-from shardflow.targeting import aim
+from shardflow.targeting import Target, aim
 
 
 def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
@@ -26,7 +28,10 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
     if recipe.dest is None:
         raise RequestError("the request is not valid", ["dest: required"])
     target = aim(source, bound, recipe)
-    plan = make_plan(source, target, recipe)
+    companions, warnings = find_companions(job, model)
+    plan = replace(make_plan(source, target, recipe), companions=companions)
+    target = replace(target, warnings=(*target.warnings, *warnings))
+    _check_names(plan, target)
     if recipe.device.startswith("cuda"):  # a dry run too should know
         from shardflow.workspace import choose_device
 
@@ -43,10 +48,29 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
     needed = least_memory(dest, max(file.blueprint.size for file in plan.weights))
     if elsewhere is not None and needed > recipe.memory:
         raise RequestError(f"uploading to {dest.url} needs at least --memory {mebibytes(needed)}")
+    if (
+        needed := max((least_memory(elsewhere or dest, c.file.size) for c in companions), default=0)
+    ) > recipe.memory:
+        raise RequestError(f"copying the companions needs at least --memory {mebibytes(needed)}")
     budget = plan.budget(recipe.memory, Reads.of(source.files), elsewhere or dest)
     resolved = resolved_recipe(recipe, source, target, plan)
     identity = fingerprint(resolved, source, model, plan)
     return Planned(source, model, target, plan, dest, elsewhere, budget, resolved, identity)
+
+
+def _check_names(plan: Plan, target: Target) -> None:
+    loaded, naming = [file.name for file in plan.weights], target.keymap.target.layout.naming
+    names, folders = Counter(plan.names), {name.partition("/")[0] for name in plan.names if "/" in name}
+    problems = [
+        f"two files would be called {name}" for name, number in names.items() if number > 1 or name in folders
+    ]
+    problems += [
+        f"a consumer would take {companion.name} for part of the weights"
+        for companion in plan.companions
+        if names[companion.name] == 1 and naming.mistakable(companion.name, plan.name, loaded)
+    ]
+    if problems:
+        raise RequestError("cannot publish these companions", problems)
 
 
 def first_look(job: Job, planned: Planned) -> Survey | None:
@@ -57,7 +81,7 @@ def first_look(job: Job, planned: Planned) -> Survey | None:
         return _look(job, planned, present)
     if job.recipe.dry_run:
         warning = "another run is writing to the destination, or died there, so its files were not looked at"
-        return Survey(write=planned.plan.small, warnings=[warning])
+        return Survey(write=planned.plan.small, warnings=[warning], copy=planned.plan.companions)
     return None
 
 
@@ -72,4 +96,7 @@ def _look(job: Job, planned: Planned, present: dict[str, Stat]) -> Survey:
             planned.dest, files, job.recipe.memory, job.progress
         )
 
-    return survey(planned, present, job.recipe.overwrite, intact)
+    def same(ours: File, theirs: File) -> bool:
+        return job.recipe.dry_run or same_bytes(ours, theirs, job.recipe.memory)
+
+    return survey(planned, present, job.recipe.overwrite, intact, same)

@@ -58,7 +58,7 @@ def _enough_memory(size: int) -> int:
 
 
 def _several(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _pairs(value: object) -> object:
@@ -163,6 +163,7 @@ class Recipe(BaseModel):
     dest_option: _Options = Field({}, repr=False)
     overwrite: bool = False
     dry_run: bool = False
+    companion: Annotated[tuple[_Url, ...], BeforeValidator(_several)] = Field((), repr=False)
     dp_shard: Annotated[int, Field(ge=-1, le=MAX_WORLD), BeforeValidator(_not_a_flag)] = 1
     dp_replicate: _Ranks = 1
     cp: _Ranks = 1

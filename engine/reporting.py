@@ -48,7 +48,18 @@ def file_records(plan: Plan, survey: Survey, crcs: dict[str, int]) -> tuple[File
         for files, kept in ((survey.write, False), (survey.keep, True))
         for f in files
     ]
-    return (*weights, *small)
+    copied = {companion.name for companion in survey.copy}
+    companions = [
+        FileRecord(
+            name=companion.name,
+            size=companion.file.size,
+            role="companion",
+            checksum=checksum_text(crcs[companion.name]) if crcs else None,
+            kept=companion.name not in copied,
+        )
+        for companion in plan.companions
+    ]
+    return (*weights, *small, *companions)
 
 
 def source_record(source: Source, layout: Layout) -> SourceRecord:

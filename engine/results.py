@@ -54,16 +54,32 @@ class TensorRecord(Record):
     split: int | None = None
 
 
+class TokenizerRecord(Record):
+    model: str
+    kind: str
+    spatial_compression: int
+    temporal_compression: int | None
+    channels: int
+    """Of the latent, or of a discrete tokenizer's codes."""
+    codes: int | None
+    statistics_frames: int | None
+    """The longest chunk that its statistics cover."""
+    clip: tuple[int, ...]
+    latent_shape: tuple[int, ...]
+    """For that clip, without the batch axis. For a discrete tokenizer, that of the indices."""
+
+
 class Inspection(Record):
     source: SourceRecord
     name: str
-    model: Model | None
-    parameters: int
-    tensors: tuple[TensorRecord, ...]
-    left_out: tuple[KeyRecord, ...]
-    legal_tp: tuple[int, ...]
+    model: Model | None = None
+    parameters: int = 0
+    tensors: tuple[TensorRecord, ...] = ()
+    left_out: tuple[KeyRecord, ...] = ()
+    legal_tp: tuple[int, ...] = ()
     """Empty where there are problems."""
-    sidecars: tuple[str, ...]
+    sidecars: tuple[str, ...] = ()
+    tokenizer: TokenizerRecord | None = None
     problems: tuple[str, ...]
     """What would stop any conversion."""
     warnings: tuple[str, ...]

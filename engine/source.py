@@ -107,7 +107,9 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         own = [file.name for file in manifest.files if file.role in ("weights", "index")]
         found = replace(discover(folder, own, own[0], *tests, recipe.source_tp), name=manifest.name)
     else:
-        found = discover(folder, files, target, *tests, recipe.source_tp)
+        found = discover(
+            folder, files if target else _without_companions(folder, files), target, *tests, recipe.source_tp
+        )
         manifest_name, manifest = _manifest_of(folder, files, found)
     names = [name for rank in found.ranks for name in rank]
     url = folder.url_of(names[0]) if len(names) == 1 and not found.numbering else folder.url_of(found.name)
@@ -149,6 +151,17 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         checksums={file: r.checksum for file, r in records.items() if r.checksum and r.size == file.size},
         warnings=(*warnings, *description.warnings),
     )
+
+
+def _without_companions(folder: Folder, files: list[str]) -> list[str]:
+    """A lone release's companion may look like a second checkpoint."""
+    if len(names := manifest_names(files)) != 1 or len(candidates(files)) < 2:
+        return files
+    try:
+        companions = {file.name for file in read_manifest(folder, names[0]).files if file.role == "companion"}
+    except RequestError:
+        return files
+    return [name for name in files if name not in companions]
 
 
 def _read_weights_folder(folder: Folder, recipe: Recipe) -> Source:

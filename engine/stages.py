@@ -6,10 +6,12 @@ torch is imported only where weights move, so that planning, dry runs and refusa
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from shardflow import reporting
 from shardflow.binding import Bound, bind
+from shardflow.companions import check_archives, compare_companions, copy_companions
 from shardflow.errors import NonFiniteError
 from shardflow.identify import identify
 from shardflow.job import Job, Planned, Staged, Survey, Verified, Written
@@ -20,6 +22,7 @@ from shardflow.remap import remap_keys
 from shardflow.results import Conversion
 from shardflow.source import Source, read_source
 from shardflow.storage.checksum import checksum_text, crc32
+from shardflow.storage.copying import crc_of
 from shardflow.storage.locate import locate
 from shardflow.storage.publication import Publication, publishing
 from shardflow.wording import count
@@ -55,9 +58,8 @@ def shard(job: Job, source: Source, bound: Bound) -> Staged:
         # A failed attempt gives up its lease, so that a retry can take it.
         with contextlib.ExitStack() as attempt:
             waiting, report = _waiting(job, planned.dest.url), job.progress.advance
-            lease = publishing(
-                planned.dest, waiting, source.addresses, planned.elsewhere, recipe.memory, report
-            )
+            protected = source.addresses | {companion.file.address for companion in planned.plan.companions}
+            lease = publishing(planned.dest, waiting, protected, planned.elsewhere, recipe.memory, report)
             publication = attempt.enter_context(lease)
             found = look_under_lease(job, planned)
             if found.published:
@@ -78,6 +80,7 @@ def verify(job: Job, staged: Staged) -> Verified:
 
             files = [file for file in staged.files if not file.kept]
             with written.publication.explaining(), contextlib.closing(written.folder):
+                compare_companions(staged.survey.copy, written.folder, job.recipe.memory)
                 findings = check_release(
                     written.folder, files, planned.source, planned.target.keymap, job.recipe, job.progress
                 )
@@ -113,12 +116,16 @@ def _write(job: Job, planned: Planned, found: Survey, publication: Publication) 
     from shardflow.workspace import choose_device
 
     plan, device = planned.plan, choose_device(job.recipe.device)
-    names = [*(file.name for file in plan.weights), *(file.name for file in found.write), plan.manifest]
-    staging = publication.stage(names)
+    check_archives(plan.companions)
+    staging = publication.stage([*plan.names, plan.manifest])
     check_source(planned.source.url, planned.target.keymap, job.recipe.memory, device)
     for file in found.write:
         staging.put(file.name, file.data)
-    crcs = write_files(
+    crcs = copy_companions(
+        found.copy, staging, job.recipe.memory, functools.partial(job.progress.advance, "copy")
+    )
+    crcs |= {c.name: crc_of(c.file, job.recipe.memory).value for c in plan.companions if c.name not in crcs}
+    crcs |= write_files(
         plan.weights,
         staging,
         planned.budget,

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from shardflow.budget import mebibytes
 from shardflow.key_rules import DEFAULT_STEPS
 from shardflow.manifest import FileRecord, Findings, SourceRecord
-from shardflow.results import Comparison, Conversion, Inspection, Mismatch, Streaming, Verification
+from shardflow.results import (
+    Comparison,
+    Conversion,
+    Inspection,
+    Mismatch,
+    Streaming,
+    TokenizerRecord,
+    Verification,
+)
 from shardflow.wording import collapse, count, either, printable, size_text, some
 
 _LISTED = 8
@@ -108,7 +116,24 @@ def describe_conversion(result: Conversion) -> str:
     return _block(headline, sections, result.usage)
 
 
+def _tokenizer(record: TokenizerRecord) -> dict[str, list[str]]:
+    in_time = f"{record.temporal_compression}x in time, " if record.temporal_compression else ""
+    frames, clip = record.statistics_frames, "x".join(map(str, record.clip))
+    return {
+        "kind": [f"{record.model}: {record.kind}"],
+        "shrinks": [f"{in_time}{record.spatial_compression}x in height and width"],
+        "channels": [str(record.channels) + (f", for {record.codes:,} codes" if record.codes else "")],
+        "mean, std": [f"for chunks of up to {frames} frames"] if frames else [],
+        "indices" if record.codes else "latent": [f"{list(record.latent_shape)} for {clip}"],
+    }
+
+
 def describe_inspection(result: Inspection) -> str:
+    if result.source.layout == "tokenizer":
+        files = [f"{file.name} ({size_text(file.size)})" for file in result.source.files]
+        facts = _tokenizer(result.tokenizer) if result.tokenizer else {}
+        listed = {"files": _at_most(files, _LISTED), "problems": list(result.problems)}
+        return _block(f"{result.source.url} ({source_form(result.source)})", facts | listed)
     tensors = [
         (
             tensor.key,

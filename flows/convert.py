@@ -73,6 +73,7 @@ def convert(
     dry_run: form.DryRun = False,
     overwrite: form.Overwrite = False,
     require_finite: form.RequireFinite = False,
+    companion: form.Companion = None,
     dp_shard: form.DpShard = 1,
     dp_replicate: form.DpReplicate = 1,
     cp: form.Cp = 1,
@@ -119,7 +120,9 @@ def convert(
 def run_here(recipe: Recipe, progress: Progress) -> Conversion:
     """Run the flow in this process, with nothing secret among its recorded parameters."""
     parameters = recipe.model_dump(mode="json", exclude_unset=True, exclude={"source_option", "dest_option"})
-    parameters |= {field: public_url(parameters[field]) for field in URLS if field in parameters}
+    for field in parameters.keys() & URLS:
+        urls = parameters[field]
+        parameters[field] = public_url(urls) if isinstance(urls, str) else list(map(public_url, urls))
     try:
         with called_by(Caller(recipe, progress)):
             result: Conversion = convert(parameters.pop("source"), parameters.pop("dest", ""), **parameters)

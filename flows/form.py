@@ -75,6 +75,11 @@ Overwrite = Annotated[bool, _shown("Overwrite", "Replace another release or file
 RequireFinite = Annotated[
     bool, _shown("Require finite weights", "Publish nothing that holds NaN or infinity.")
 ]
+Companion = Annotated[
+    list[str] | str | None,
+    _as(_LIST),
+    _shown("Companions", "Tokenizer folders or other files to publish with the weights."),
+]
 DpShard = Annotated[
     int, _shown("FSDP shards", "Above 1, DCP is written. -1 takes what is left of the world.")
 ]

@@ -23,7 +23,7 @@ Parameters = Mapping[str, Any]
 Blocks = Callable[[str, object], dict[str, Any]]
 """Gives the storage options behind a parameter's value."""
 
-URLS = ("source", "dest", "model", "staging", "a", "b", "prefix")
+URLS = ("source", "dest", "model", "staging", "a", "b", "prefix", "companion")
 _TEXTS = (*URLS, "name", "select", "glob")
 _LEFT_OPEN = {"layout": "auto", "format": "auto", "source_layout": "auto", "dtype": "keep"}
 _BLOCKS = {
@@ -58,11 +58,15 @@ def fields_of(parameters: Parameters, blocks: Blocks = storage_options) -> dict[
 
 def _text(value: object) -> object:
     """`-p name=100` arrives as a number, and text pasted into the form often ends in a line break."""
+    if isinstance(value, list | tuple):
+        return list(map(_text, value))
     return str(value).strip("\r\n") if type(value) in (int, str) else value
 
 
 def _holds_secret(url: object) -> bool:
     """An S3 version is the one query that is none."""
+    if isinstance(url, list):
+        return any(map(_holds_secret, url))
     return isinstance(url, str) and public_url(url) not in (url, re.sub(r"\?versionId=[^&]*$", "", url))
 
 

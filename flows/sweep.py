@@ -44,6 +44,7 @@ def sweep(
     dry_run: form.DryRun = False,
     overwrite: form.Overwrite = False,
     require_finite: form.RequireFinite = True,
+    companion: form.Companion = None,
     dp_shard: form.DpShard = 1,
     dp_replicate: form.DpReplicate = 1,
     cp: form.Cp = 1,

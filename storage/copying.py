@@ -1,4 +1,4 @@
-"""Copying a verified file from one store to another, and proving that it arrived."""
+"""Copying a file from one store to another, and proving that it arrived."""
 
 from __future__ import annotations
 
@@ -22,16 +22,21 @@ def least_memory(folder: WritableFolder, size: int) -> int:
 
 
 def copy_file(
-    file: File, folder: WritableFolder, checksum: str, memory: int, report: Callable[[int], None]
-) -> None:
-    """The bytes sent must have the checksum, or the file is never completed. The store checks that they
-    arrive where it can; elsewhere they are read back."""
+    file: File,
+    folder: WritableFolder,
+    name: str,
+    memory: int,
+    report: Callable[[int], None],
+    checksum: str | None = None,
+) -> int:
+    """Returns the CRC-32 of the bytes sent. With a `checksum` they must have it, or the file is never
+    completed, and they must arrive: the store checks that where it can, and elsewhere they are read back."""
     room = max(1, memory - folder.writer_buffer)
     window = max(folder.least_window(file.size), min(_WINDOW, room), 1)
     slots = max(1, min(room // window, _IN_FLIGHT, -(-file.size // window)))
     buffers = [memoryview(bytearray(min(window, file.size))) for _ in range(slots)]
     sending: deque[list[Future[None]]] = deque()
-    crc, writer = Crc(file.size), folder.create(file.name, file.size, window, checked=True)
+    crc, writer = Crc(file.size), folder.create(name, file.size, window, checked=checksum is not None)
     try:
         for offset, buffer in zip(range(0, max(file.size, 1), window), itertools.cycle(buffers)):
             if len(sending) == slots:
@@ -39,7 +44,7 @@ def copy_file(
             data = buffer[: file.size - offset]
             read_ranges([(file, offset, data)])
             crc.add(offset, len(data), crc32(data))
-            if crc.complete and (fault := mismatch(file, checksum, crc)):
+            if checksum is not None and crc.complete and (fault := mismatch(file, checksum, crc)):
                 raise PermanentError(f"{file.url} has changed since it was verified ({fault})")
             sending.append(writer.start_writing(offset, data))
             report(len(data))
@@ -50,15 +55,32 @@ def copy_file(
             future.cancel()
         writer.abandon()
     del buffers, buffer, data
-    if not folder.checks_uploads and not holds(folder, file.name, file.size, checksum, memory):
-        raise OSError(f"{folder.url_of(file.name)} was damaged on its way there")
+    if (
+        checksum is not None
+        and not folder.checks_uploads
+        and not holds(folder, name, file.size, checksum, memory)
+    ):
+        raise OSError(f"{folder.url_of(name)} was damaged on its way there")
+    return crc.value
+
+
+def _block(file: File, memory: int) -> int:
+    return max(1, min(file.size, memory // 2, _WINDOW * (8 if file.remote else 1)))
+
+
+def crc_of(file: File, memory: int) -> Crc:
+    add_ranges(crc := Crc(file.size), file, [(0, file.size)], memoryview(bytearray(_block(file, memory))))
+    return crc
 
 
 def holds(folder: Folder, name: str, size: int, checksum: str, memory: int) -> bool:
     with contextlib.closing(folder):
-        file, crc = folder.open(name), Crc(size)
-        if file.size != size:
-            return False
-        buffer = memoryview(bytearray(min(size, memory // 2, _WINDOW * (8 if file.remote else 1))))
-        add_ranges(crc, file, [(0, size)], buffer)
-        return mismatch(file, checksum, crc) is None
+        file = folder.open(name)
+        return file.size == size and mismatch(file, checksum, crc_of(file, memory)) is None
+
+
+def same_bytes(first: File, second: File, memory: int) -> bool:
+    block = _block(first, memory // 4)
+    return first.size == second.size and all(
+        first.read(offset, block) == second.read(offset, block) for offset in range(0, first.size, block)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import threading
 from abc import ABC, abstractmethod
@@ -115,7 +116,7 @@ class Lease(ABC):
 
 
 class Folder(ABC):
-    """A directory or key prefix, which need not exist. Names in it hold no slash."""
+    """A directory or key prefix, which need not exist. A name with a slash leads into a folder inside."""
 
     url: str
     """Safe to show and to record: it holds no credential."""
@@ -131,6 +132,18 @@ class Folder(ABC):
     @abstractmethod
     def files(self) -> dict[str, Stat]:
         """The files directly inside, as they are now."""
+
+    def nested(self, names: Iterable[str]) -> dict[str, Stat]:
+        """Those of these names that lead into a folder inside, and to a file there."""
+        wanted = {name for name in names if "/" in name}
+        found: dict[str, Stat] = {}
+        for inner in sorted({posixpath.dirname(name) for name in wanted}):
+            with contextlib.suppress(NotADirectoryError):
+                found |= {f"{inner}/{name}": stat for name, stat in self.child(inner).files().items()}
+        return {name: stat for name, stat in found.items() if name in wanted}
+
+    def files_with(self, names: Iterable[str]) -> dict[str, Stat]:
+        return self.files() | self.nested(names)
 
     @abstractmethod
     def open(self, name: str) -> File:
@@ -226,6 +239,12 @@ class WritableFolder(Folder):
 def is_plain_name(name: str) -> bool:
     """Whether a name read from an index, manifest or journal stays inside its folder."""
     return name not in ("", ".", "..") and not any(character in name for character in "/\\\0")
+
+
+def is_inner_path(path: str) -> bool:
+    """The same for a name that may lead into visible folders."""
+    *folders, name = path.split("/")
+    return all(map(is_plain_name, [*folders, name])) and not any(map(is_hidden, folders))
 
 
 def is_hidden(folder: str) -> bool:

@@ -210,7 +210,7 @@ class GenericFolder(WritableFolder):
         return 1 << 20
 
     def create(self, name: str, size: int, window: int, checked: bool = False) -> Writer:
-        self._make()
+        self.child(posixpath.dirname(name))._make()
         return GenericWriter(self, name)
 
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:
@@ -224,6 +224,8 @@ class GenericFolder(WritableFolder):
             else:  # the default mv would take brackets in a name for a glob
                 driver.cp_file(staged, path)
 
+        if "/" in name:
+            self.child(posixpath.dirname(name))._make()
         lease.check()
         self.fresh("write", name, move, patience=1000)
         staging.remove(name)
@@ -233,6 +235,8 @@ class GenericFolder(WritableFolder):
             self.fresh("remove", name, self.system.driver.rm_file)
 
     def destroy(self) -> None:
+        for name in self.children():
+            self.child(name).destroy()
         for name in self.files():
             self.remove(name)
         with contextlib.suppress(Exception):  # most stores have no folders to remove

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from shardflow.storage.errors import PermanentError
-from shardflow.storage.folder import Folder, Stat, is_plain_name
+from shardflow.storage.folder import Folder, Stat, is_inner_path
 
 _NAME = re.compile(r"(\.shardflow-[0-9a-f]{16}\.journal)(\.draft)?")
 
@@ -67,7 +67,7 @@ def read_journal(folder: Folder, name: str) -> Journal | None:
         if (
             sound
             and journal.file == name
-            and all(map(is_plain_name, [*journal.names, *journal.retire, *journal.place]))
+            and all(map(is_inner_path, [*journal.names, *journal.retire, *journal.place]))
         ):
             return journal
     except FileNotFoundError:

@@ -11,6 +11,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import PurePosixPath
 from typing import Literal
 
 from shardflow.storage.errors import ChangedError
@@ -163,16 +164,24 @@ class LocalFolder(WritableFolder):
         self.flush()
 
     def create(self, name: str, size: int, window: int, checked: bool = False) -> Writer:
-        os.makedirs(self.url, exist_ok=True)
+        os.makedirs(os.path.dirname(self.url_of(name)), exist_ok=True)
         return LocalWriter(self.url_of(name), size)
 
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:
         lease.check()
+        inner = _folders_of(name)
+        if inner:
+            os.makedirs(self.url_of(inner[0]), exist_ok=True)
         os.replace(staging.url_of(name), self.url_of(name))
+        for folder in inner:
+            self.child(folder).flush()
 
     def remove(self, name: str) -> None:
         _unlink(self._draft(name))
         _unlink(self.url_of(name))
+        with contextlib.suppress(OSError):  # as far as they are empty
+            for folder in _folders_of(name):
+                os.rmdir(self.url_of(folder))
 
     def destroy(self) -> None:
         self.close()
@@ -182,6 +191,8 @@ class LocalFolder(WritableFolder):
     def flush(self, names: Iterable[str] = ()) -> None:
         for name in names:
             _fsync(self.url_of(name))
+            for folder in _folders_of(name):
+                self.child(folder).flush()
         try:
             _fsync(self.url)
         except OSError as error:
@@ -198,6 +209,11 @@ class LocalFolder(WritableFolder):
     def _draft(self, name: str) -> str:
         """A fixed name, so that `remove` finds what a crash left."""
         return self.url_of(f".{name.lstrip('.')}.draft")
+
+
+def _folders_of(name: str) -> list[str]:
+    """Those that a name leads through, the innermost first."""
+    return [str(folder) for folder in PurePosixPath(name).parents[:-1]]
 
 
 def _unlink(path: str) -> None:

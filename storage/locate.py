@@ -65,9 +65,12 @@ def locate(
 
 def locate_folder(url: str, options: Options | None = None) -> Folder:
     """In a store, a prefix with nothing below it is an empty folder."""
-    folder, name = locate(url, options)
+    path, mark, query = url.partition("?")
+    folder, name = locate(path.rstrip("/") + mark + query if scheme(url) in _WEB else url, options)
     if name is None:
         return folder
+    if scheme(url) in _WEB:  # it cannot be listed, but its files can be asked for
+        return folder.child(name)
     if (is_file := name in folder.files()) or not folder.remote:
         raise BadUrlError(
             f"{folder.url_of(name)} {'is a file, not a folder' if is_file else 'does not exist'}"

@@ -114,6 +114,9 @@ class Publication:
         self._dest.put(journal.file, journal.to_bytes())
         return journal
 
+    def _present(self, journal: Journal) -> dict[str, Stat]:
+        return self._dest.files_with([*journal.place, *journal.retire])
+
     def _workshop(self, journal: Journal) -> WritableFolder | None:
         """The run's folder outside the destination, if it had one that this run can reach."""
         if self._elsewhere is not None and self._elsewhere.url == journal.elsewhere:
@@ -126,11 +129,11 @@ class Publication:
         """Anything may have happened since the crash, so the files are read again."""
         if journal.state == "writing":
             return False
-        present = self._dest.files()
+        present = self._present(journal)
         staging = (
             self._workshop(journal) if journal.state == "verified" else self._dest.child(journal.staging)
         )
-        staged = staging.files() if staging else {}
+        staged = staging.files_with(journal.place) if staging else {}
         placed = present if journal.state == "retired" else {}
         if journal.state != "retired":
             doomed = {self._dest.address_of(name) for name in journal.retire if name in present}
@@ -152,7 +155,7 @@ class Publication:
         if journal.state == "verified":
             self._deliver(journal)
             journal = self._record(replace(journal, state="delivered"))
-        if journal.state == "delivered" and (strangers := journal.strangers(self._dest.files())):
+        if journal.state == "delivered" and (strangers := journal.strangers(self._present(journal))):
             self.lease.check()
             raise PermanentError(
                 f"something else wrote {self._dest.url_of(strangers[0])} while this run was at work"
@@ -182,7 +185,7 @@ class Publication:
             done += size
             self._report("upload", done, total)
 
-        there = staging.files()
+        there = staging.files_with(journal.place)
         for name, (size, checksum) in journal.place.items():
             if name in there and staging.checks_uploads:  # it would not exist unless it were whole
                 sent(size)
@@ -190,18 +193,18 @@ class Publication:
             if name in there:
                 staging.remove(name)
             with contextlib.closing(workshop):
-                copy_file(workshop.open(name), staging, checksum, self._memory, sent)
+                copy_file(workshop.open(name), staging, name, self._memory, sent, checksum)
         staging.flush(journal.place)
 
     def _finish(self, journal: Journal) -> None:
         """Safe to repeat from any point: a name that has left the staging folder holds the new file."""
         staging = self._dest.child(journal.staging)
         if journal.state == "delivered":
-            for name in filter(self._dest.files().__contains__, journal.retire):
+            for name in filter(self._present(journal).__contains__, journal.retire):
                 self._dest.retire(name, Stat(*journal.retire[name]), self.lease)
                 self._dest.flush()
             journal = self._record(replace(journal, state="retired"))
-        staged, placed = staging.files(), self._dest.files()
+        staged, placed = staging.files_with(journal.place), self._present(journal)
         done, total = 0, sum(size for size, _ in journal.place.values())
         for name, (size, _) in journal.place.items():
             if name not in staged and name not in placed:

@@ -187,7 +187,7 @@ class S3Folder(WritableFolder):
         abort_uploads(self.bucket, map(self.key_of, names), lease.fence if lease else None)
 
     def destroy(self) -> None:
-        finish([start(self._erase(name)) for name in self.files()])
+        finish([start(self._erase(name)) for name, _ in self._objects()])
 
     async def _erase(self, name: str) -> None:
         """In a versioned bucket a plain delete would keep, and bill, a second copy of every release."""

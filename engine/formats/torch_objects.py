@@ -72,9 +72,8 @@ def flatten(root: object) -> dict[Path, Leaf]:
             else:
                 leaf = _value(value)
         if not path:
-            raise RequestError(
-                f"it holds a bare {'tensor' if isinstance(leaf, View | LocalView) else _kind(value)}, not a state dict"
-            )
+            kind = "tensor" if isinstance(leaf, View | LocalView) else _kind(value)
+            raise RequestError(f"it holds a bare {kind}, not a state dict")
         if path in entries:
             raise RequestError(f"two entries are both called {'.'.join(path)}")
         entries[path] = leaf

@@ -17,7 +17,7 @@ from shardflow.formats.limits import MAX_PICKLE
 from shardflow.formats.pickles import unpickle
 from shardflow.formats.torch_objects import Leaf, LocalView, View, flatten, tensor_of
 from shardflow.index import Entry, Index, Path, Shard, Storage, Stored
-from shardflow.storage.checksum import crc32
+from shardflow.storage.checksum import Crc, add_ranges, crc32
 from shardflow.storage.folder import File
 from shardflow.wording import some
 
@@ -61,6 +61,18 @@ def _bare_tensor(data: bytes) -> View:
     if not isinstance(view := tensor_of("it", unpickle(data)), View):
         raise RequestError("it is not a plain tensor")
     return view
+
+
+def rotten_records(file: File) -> list[str]:
+    """The records of a zip archive that fail their CRC. It reads them all."""
+    listed = (zip_reader.directory(file) or []) if recognises(file.read(0, 4)) else []
+    buffer, rotten = memoryview(bytearray(min(file.size, 8 << 20))), []
+    for info, record in zip(listed, _records(file, listed), strict=True):
+        start, size = record.storage.offset, record.storage.size
+        add_ranges(crc := Crc(size), record.file, [(start, start + size)], buffer, start)
+        if record.storage.crc not in (None, crc.value):
+            rotten.append(f"{info.filename} fails its CRC")
+    return rotten
 
 
 def to_index(entries: dict[Path, Leaf], records: Mapping[str, Record]) -> Index:

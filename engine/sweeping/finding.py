@@ -16,6 +16,7 @@ from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.sidecars import is_sidecar
 from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
+from shardflow.tokenizer.archives import is_tokenizer
 
 _UNFINISHED_FOLDER = re.compile(
     r"(?i)tmp[-_.](checkpoint|ckpt|step|iter).*|.*[-_.](tmp|temp|partial|unfinished)"
@@ -53,6 +54,8 @@ def find_checkpoints(tree: Tree, problems: dict[str, str]) -> Iterator[Checkpoin
     for folder, files in tree.folders.items():
         *_, last = parts = folder.split("/")
         if any(map(_UNFINISHED_FOLDER.fullmatch, parts)) or is_training_state(last) or last in _STATE_FOLDERS:
+            continue
+        if is_tokenizer(files):
             continue
         try:
             found = distinct_checkpoints(files, lambda name: position(name).step is not None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import posixpath
@@ -15,7 +16,7 @@ from shardflow.errors import IncompleteError, NoWeightsError, RequestError, Shar
 from shardflow.fingerprint import changed_options, shaping_options
 from shardflow.job import Job
 from shardflow.loose_names import is_rank_folder
-from shardflow.manifest import SUFFIX, Manifest, SourceFile, read_manifest
+from shardflow.manifest import SUFFIX, FileRecord, Manifest, SourceFile, read_manifest
 from shardflow.results import Outcome, Swept
 from shardflow.storage.folder import Folder, Stat, Tree, WritableFolder, each_file
 from shardflow.storage.journal import journal_names
@@ -110,7 +111,9 @@ class Backlog:
             try:
                 release = self._manifest(checkpoint)
                 conflict = self._conflict(checkpoint, release)
-                if conflict is None and all(file.name in present for file in release.files):
+                if conflict is None and all(
+                    map(functools.partial(self._is_there, checkpoint), release.files)
+                ):
                     return Standing(checkpoint, "already-published")
             except RequestError as error:
                 conflict = error.headline
@@ -147,6 +150,10 @@ class Backlog:
         except ShardflowError:
             pass  # its own run will say so
         return Standing(checkpoint, None)
+
+    def _is_there(self, checkpoint: Checkpoint, file: FileRecord) -> bool:
+        folder, name = posixpath.split(posixpath.join(checkpoint.dest, file.name))
+        return name in self._published.get(folder, {})
 
     def _manifest(self, checkpoint: Checkpoint) -> Manifest:
         with contextlib.closing(self.dest.child(checkpoint.dest)) as folder:

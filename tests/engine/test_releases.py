@@ -69,7 +69,7 @@ def test_another_release_needs_overwrite_and_goes_with_all_its_ranks(cosmos, out
 def test_a_changed_source_or_sidecar_is_another_release(llama, out):
     shardflow.convert(llama, out)
     (llama / "tokenizer.json").write_text("{}")
-    refused(llama, out, "other options or sidecars")
+    refused(llama, out, "other options, sidecars or companions")
     os.utime(llama / "model.safetensors", ns=(0, 0))
     refused(llama, out, "made before the source last changed")
 

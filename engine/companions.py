@@ -1,0 +1,137 @@
+"""Files and folders that are published with the weights, as they are. A tokenizer is checked first."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Sequence
+
+from shardflow.errors import RequestError, RottenError, VerificationError
+from shardflow.formats.torch_reader import rotten_records
+from shardflow.job import Job
+from shardflow.manifest import SUFFIX
+from shardflow.model import Model
+from shardflow.plan import Companion
+from shardflow.storage.copying import copy_file, same_bytes
+from shardflow.storage.folder import File, Folder, WritableFolder, each_file, is_inner_path
+from shardflow.storage.locate import locate, options_for
+from shardflow.tokenizer.archives import (
+    STATISTICS,
+    archive_fault,
+    folder_faults,
+    has_statistics,
+    is_tokenizer,
+)
+from shardflow.tokenizer.configs import TokenizerConfig, known_config
+from shardflow.wording import Problem
+
+
+def find_companions(job: Job, model: Model | None) -> tuple[list[Companion], list[str]]:
+    """A file keeps its name, and a folder its name and all below it. Also returns warnings."""
+    recipe, companions, warnings = job.recipe, [], []
+    for url in recipe.companion:
+        options = options_for(url, recipe.source, recipe.source_option) or options_for(
+            url, recipe.dest or "", recipe.dest_option
+        )
+        folder, name = locate(url, options)
+        job.callback(folder.close)
+        if name is None:
+            files, config = _all_below(folder), known_config(folder.url)
+            shown, prefix = folder.url, f"{_folder_name(folder, config)}/"
+            problems, notes = (
+                _tokenizer_faults(files, config, model) if config or is_tokenizer(files) else ([], [])
+            )
+            problems += [] if files else ["it holds no file"]
+        else:
+            try:
+                files = {name: folder.open(name)}
+            except FileNotFoundError:
+                raise RequestError(f"the companion {folder.url_of(name)} does not exist") from None
+            shown, prefix, notes = folder.url_of(name), "", []
+            problems = [fault] if name.endswith(".jit") and (fault := archive_fault(files[name])) else []
+        problems += [
+            f"{prefix}{path} cannot be a name in a release"
+            for path in files
+            if not is_inner_path(prefix + path) or path.startswith(".") or path.endswith(SUFFIX)
+        ]
+        if problems:
+            raise RequestError(f"cannot publish {shown} as a companion", problems)
+        companions += [Companion(prefix + path, file) for path, file in files.items()]
+        warnings += [f"{shown}: {note}" for note in notes]
+    return companions, warnings
+
+
+def _folder_name(folder: Folder, config: TokenizerConfig | None) -> str:
+    """A tokenizer is known by its folder's name, which a snapshot in the Hub's cache does not have."""
+    name = folder.url.rpartition("/")[2]
+    name = name.partition("@")[0] if folder.url.startswith("hf://") else name
+    return f"Cosmos-Tokenize1-{config.model}" if config and not known_config(name) else name
+
+
+def _all_below(folder: Folder) -> dict[str, File]:
+    tree = folder.tree()
+    if tree.unreadable:
+        raise RequestError(f"cannot list all of {folder.url}", list(tree.unreadable.items()))
+    paths = sorted(
+        posixpath.join(inner, name)
+        for inner, files in tree.folders.items()
+        for name in files
+        if name[0] != "."
+    )
+    return dict(zip(paths, each_file(folder, folder.open, paths), strict=True))
+
+
+def _tokenizer_faults(
+    files: dict[str, File], config: TokenizerConfig | None, model: Model | None
+) -> tuple[list[str], list[str]]:
+    problems, warnings = folder_faults(files, config)
+    if config is None:
+        return problems, warnings
+    if model is not None and model.family == "cosmos":
+        if config.codes is None:
+            warnings.append(
+                f"{config.model} is continuous, whereas an autoregressive model predicts discrete codes"
+            )
+        elif config.codes > model.vocab:
+            problems.append(
+                f"{config.model} has {config.codes:,} codes, but the model's vocabulary is {model.vocab:,}"
+            )
+    if not problems and has_statistics(config) and STATISTICS in files:
+        from shardflow.tokenizer.statistics import read_statistics
+
+        read_statistics(files[STATISTICS], config)
+    return problems, warnings
+
+
+def check_archives(companions: Sequence[Companion]) -> None:
+    """The one check that reads them whole, so a dry run leaves it out."""
+    for companion in companions:
+        if companion.name.endswith(".jit") and (rotten := rotten_records(companion.file)):
+            raise RottenError(
+                f"{companion.file.url} has changed since it was saved", rotten, "Restore it from a good copy."
+            )
+
+
+def copy_companions(
+    companions: Sequence[Companion], staging: WritableFolder, memory: int, report: Callable[[int, int], None]
+) -> dict[str, int]:
+    """Returns the CRC-32 of each."""
+    done, total = 0, sum(companion.file.size for companion in companions)
+
+    def sent(size: int) -> None:
+        nonlocal done
+        report(done := done + size, total)
+
+    return {
+        companion.name: copy_file(companion.file, staging, companion.name, memory, sent)
+        for companion in companions
+    }
+
+
+def compare_companions(companions: Sequence[Companion], staging: Folder, memory: int) -> None:
+    problems: list[Problem] = []
+    for companion in companions:
+        if not same_bytes(companion.file, staging.open(companion.name), memory):
+            problems.append(f"{companion.name} differs from {companion.file.url}")
+        companion.file.check_unchanged()
+    if problems:
+        raise VerificationError("a companion was not copied faithfully", problems)
