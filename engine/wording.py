@@ -50,6 +50,11 @@ def some(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(lines[:most]) + (f" and {len(lines) - most} more" if len(lines) > most else "")
 
 
+def one_line(message: str, most: int) -> str:
+    text = "; ".join(line.strip() for line in message.splitlines())
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -51,15 +51,17 @@ def run_workers(
     try:
         for _ in range(workers):
             finished = threading.Event()
-            threading.Thread(target=work, args=(finished,), name="shardflow-worker", daemon=True).start()
-            running.append(finished)
-        for finished in running:
+            thread = threading.Thread(target=work, args=(finished,), name="shardflow-worker", daemon=True)
+            thread.start()
+            running.append((thread, finished))
+        for _, finished in running:
             while not finished.wait(0.1):
                 report(done)
     finally:
         stop.set()
-        for finished in running:
+        for thread, finished in running:
             finished.wait()
+            thread.join()  # one that is still freeing its tensors would abort an interpreter that exits
         torch.set_num_threads(callers_threads)
     if failures:
         raise failures[0]

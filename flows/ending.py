@@ -24,7 +24,8 @@ R = TypeVar("R")
 
 def _leave(report: str) -> None:
     with contextlib.suppress(*SERVER_TROUBLE):
-        create_markdown_artifact(report, key=f"{flow_run.flow_name}-report")
+        title = report.partition("\n")[0].lstrip("# ")
+        create_markdown_artifact(report, key=f"{flow_run.flow_name}-report", description=title)
 
 
 def completed(result: R, headline: str, report: str) -> R:

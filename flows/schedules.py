@@ -152,7 +152,7 @@ def _typed(flow: str, parameters: dict[str, Any]) -> dict[str, Any]:
     for key, value in parameters.items():
         if (name := key.replace("-", "_")) not in signature:
             raise RequestError(f"{flow} has no parameter {key}{suggestion(name, signature)}")
-        if value is None and signature[name].default is not None:
+        if value in (None, ""):  # most likely a template's variable was not set
             raise RequestError(f"{flow} is given no value for {key}")
         adapter = TypeAdapter(signature[name].annotation)
         kind = adapter.json_schema().get("type")

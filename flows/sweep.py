@@ -18,7 +18,7 @@ from shardflow.sweeping.standing import Backlog
 from shardflow.tasks.reports import sweep_headline, sweep_report
 from shardflow.tasks.running import BusyError, Handle
 from shardflow.tasks.surveys import find
-from shardflow.wording import count, printable
+from shardflow.wording import count, one_line, printable
 
 
 @flow(
@@ -81,13 +81,11 @@ def sweep(
             outcome, detail = _convert(standing.checkpoint, backlog, request, parameters)
         if outcome == "waiting":
             get_run_logger().info(
-                "%s", printable(f"{standing.checkpoint.path} waits: {' '.join(detail.split())}")
+                "%s", printable(f"{standing.checkpoint.path} waits: {one_line(detail, 300)}")
             )
         checkpoints.append(backlog.record(standing, outcome, detail))
     result = Sweep(source=backlog.source.url, dest=backlog.dest.url, checkpoints=tuple(checkpoints))
-    if broken := [
-        f"{c.source}: {' '.join(c.detail.split())[:300]}" for c in checkpoints if c.outcome == "failed"
-    ]:
+    if broken := [f"{c.source}: {one_line(c.detail, 300)}" for c in checkpoints if c.outcome == "failed"]:
         raise Failure(RequestError(sweep_headline(result), broken), sweep_report(result))
     return completed(result, sweep_headline(result), sweep_report(result))
 

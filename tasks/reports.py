@@ -12,7 +12,7 @@ from shardflow.results import Audit, Comparison, Conversion, Outcome, Sweep
 from shardflow.summaries import comparison_headline, findings_text, mismatch_text, release_form, source_form
 from shardflow.tasks.markdown import block, code, document, table
 from shardflow.tasks.split_picture import split_picture
-from shardflow.wording import collapse, count, size_text
+from shardflow.wording import collapse, count, one_line, size_text
 
 _OUTCOMES: dict[Outcome, str] = {
     "failed": "failed",
@@ -28,8 +28,8 @@ def _facts(facts: dict[str, str]) -> str:
     return "\n".join(f"- **{name}:** {text}" for name, text in facts.items() if text)
 
 
-def _warnings(warnings: Iterable[str]) -> str:
-    return "\n".join(f"- {code(warning)}" for warning in warnings)
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {code(line)}" for line in lines)
 
 
 def _times(seconds: dict[str, float]) -> str:
@@ -87,12 +87,12 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> str:
     ]
     sections = {
         "": _facts(facts),
-        "Warnings": _warnings(result.warnings),
+        "Warnings": _bullets(result.warnings),
         "Tensors on the ranks": f"{note}\n\n{block(split_picture(arrangement, result.tp))}",
         "Files": table(["Name", "Role", "Bytes", "Checksum"], files),
         "Keys": _keys(result.key_map),
         "Stage times": _times(result.seconds),
-        "Loading it": block(result.usage.splitlines()),
+        "Loading it": _bullets(result.usage.splitlines()),
     }
     return document(conversion_headline(result), sections)
 
@@ -120,7 +120,7 @@ def comparison_report(result: Comparison) -> str:
             [[line] for line in collapse((k.source, k.rule) for k in result.not_compared)],
         ),
     }
-    sections = {"": _facts(facts), "Warnings": _warnings(result.warnings)} | {
+    sections = {"": _facts(facts), "Warnings": _bullets(result.warnings)} | {
         heading: table(header, [list(map(code, row)) for row in rows])
         for heading, (header, rows) in lists.items()
         if rows
@@ -141,7 +141,7 @@ def sweep_report(result: Sweep) -> str:
             [
                 code(checkpoint.source.removeprefix(result.source).lstrip("/") or "."),
                 "" if checkpoint.step is None else f"{checkpoint.step:,}",
-                code(" ".join(checkpoint.detail.split())[:600] or checkpoint.dest),
+                code(one_line(checkpoint.detail, 600) or checkpoint.dest),
             ]
             for checkpoint in result.checkpoints
             if checkpoint.outcome == outcome

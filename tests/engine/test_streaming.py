@@ -2,6 +2,7 @@
 
 import collections
 import os
+import threading
 
 import pytest
 import torch
@@ -110,3 +111,9 @@ def test_output_does_not_depend_on_budget_or_cores(cosmos, out, monkeypatch):
     assert [(out / "a" / f.name).read_bytes() for f in first.files] == [
         (out / "b" / f.name).read_bytes() for f in second.files
     ]
+
+
+def test_no_worker_outlives_a_call(cosmos):
+    for _ in range(20):
+        shardflow.load(cosmos)
+        assert not [thread for thread in threading.enumerate() if thread.name == "shardflow-worker"]

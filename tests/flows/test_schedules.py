@@ -42,6 +42,7 @@ def test_one_schedules_parameters_do_not_leak_into_anothers(tmp_path):
         ("0s", ROOTS, "interval: expected seconds"),
         ("10m", [*ROOTS, "sweep.lastest=2"], "did you mean latest?"),
         ("10m", [*ROOTS, "sweep.latest=0"], "latest: expected a number from 1 up"),
+        ("10m", [*ROOTS, "sweep.latest="], "is given no value for latest"),
         ("10m", [*ROOTS, "sweep.tp=four"], "tp: expected a valid integer"),
         ("10m", [*ROOTS, "sweep.dest_credentials=hunter2"], "expected a block's name"),
         ("10m", ["sweep.dest=/b", "sweep.source=s3://key:hunter2@bucket/a"], "no password or query"),
