@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from shardflow.errors import RequestError
 from shardflow.identify import Identity, key_pattern
-from shardflow.index import Rank, Tensor
+from shardflow.index import DIFFERS_BY_RANK, Rank, Tensor
 from shardflow.key_rules import is_adapter, matches
 from shardflow.keymap import Arrangement, Weight, extra_row
 from shardflow.layouts.table import COPY, Layout, Row
@@ -132,7 +133,17 @@ def with_tied_head(bound: Bound) -> Bound:
 
 
 def with_pickled_entries(bound: Bound) -> Bound:
-    """The entries of a DCP that are no tensors, as bytes to be carried over."""
+    """The entries of a DCP that are no tensors, as bytes to be carried over. Opening one checks its CRCs."""
+    differing = {(): DIFFERS_BY_RANK}
+    pickled = {key: (origin, value) for key, (origin, value) in bound.remapped.values.items() if value.stored}
+    if unequal := [
+        (key, "") for key, (_, value) in pickled.items() if value.unfold and value.unfold() == differing
+    ]:
+        raise RequestError(
+            "the ranks saved different values, and a mesh has room for one",
+            unequal,
+            "Leave them out with --drop.",
+        )
     return _with_rows(
         bound,
         [
@@ -142,7 +153,7 @@ def with_pickled_entries(bound: Bound) -> Bound:
                 [value.stored],
                 origin,
             )
-            for key, (origin, value) in bound.remapped.values.items()
+            for key, (origin, value) in pickled.items()
             if value.stored is not None and key not in bound.remapped.origins
         ],
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from shardflow.errors import RequestError, RottenError, VerificationError
@@ -15,6 +16,7 @@ from shardflow.storage.copying import copy_file, same_bytes
 from shardflow.storage.folder import File, Folder, WritableFolder, each_file, is_inner_path
 from shardflow.storage.locate import locate, options_for
 from shardflow.tokenizer.archives import (
+    ARCHIVES,
     STATISTICS,
     archive_fault,
     folder_faults,
@@ -25,34 +27,23 @@ from shardflow.tokenizer.configs import TokenizerConfig, known_config
 from shardflow.wording import Problem
 
 
-def find_companions(job: Job, model: Model | None) -> tuple[list[Companion], list[str]]:
+def find_companions(job: Job, model: Model | None, dest: Folder) -> tuple[list[Companion], list[str]]:
     """A file keeps its name, and a folder its name and all below it. Also returns warnings."""
     recipe, companions, warnings = job.recipe, [], []
     for url in recipe.companion:
-        options = options_for(url, recipe.source, recipe.source_option) or options_for(
-            url, recipe.dest or "", recipe.dest_option
-        )
-        folder, name = locate(url, options)
+        options = options_for(url, recipe.source, recipe.source_option)
+        folder, name = locate(url, options or options_for(url, recipe.dest or "", recipe.dest_option))
         job.callback(folder.close)
-        if name is None:
-            files, config = _all_below(folder), known_config(folder.url)
-            shown, prefix = folder.url, f"{_folder_name(folder, config)}/"
-            problems, notes = (
-                _tokenizer_faults(files, config, model) if config or is_tokenizer(files) else ([], [])
+        shown = folder.url_of(name or "").rstrip("/")
+        if name is not None:
+            files, prefix = {name: _only_file(folder, name)}, ""
+        elif f"{dest.address_of('').rstrip('/')}/".startswith(f"{folder.address_of('').rstrip('/')}/"):
+            raise RequestError(
+                f"the companion {shown} holds the destination, so the release would hold itself"
             )
-            problems += [] if files else ["it holds no file"]
         else:
-            try:
-                files = {name: folder.open(name)}
-            except FileNotFoundError:
-                raise RequestError(f"the companion {folder.url_of(name)} does not exist") from None
-            shown, prefix, notes = folder.url_of(name), "", []
-            problems = [fault] if name.endswith(".jit") and (fault := archive_fault(files[name])) else []
-        problems += [
-            f"{prefix}{path} cannot be a name in a release"
-            for path in files
-            if not is_inner_path(prefix + path) or path.startswith(".") or path.endswith(SUFFIX)
-        ]
+            files, prefix = _all_below(folder), f"{_folder_name(folder)}/"
+        problems, notes = _faults(files, prefix, model)
         if problems:
             raise RequestError(f"cannot publish {shown} as a companion", problems)
         companions += [Companion(prefix + path, file) for path, file in files.items()]
@@ -60,17 +51,60 @@ def find_companions(job: Job, model: Model | None) -> tuple[list[Companion], lis
     return companions, warnings
 
 
-def _folder_name(folder: Folder, config: TokenizerConfig | None) -> str:
-    """A tokenizer is known by its folder's name, which a snapshot in the Hub's cache does not have."""
+def _only_file(folder: Folder, name: str) -> File:
+    if name in folder.oddities():
+        raise RequestError(f"the companion {folder.url_of(name)} is {folder.oddities()[name]}")
+    try:
+        return folder.open(name)
+    except FileNotFoundError:
+        raise RequestError(f"the companion {folder.url_of(name)} does not exist") from None
+
+
+def _faults(files: dict[str, File], prefix: str, model: Model | None) -> tuple[list[str], list[str]]:
+    """Problems and warnings. Each folder in it may be a tokenizer."""
+    problems = [
+        f"{prefix}{path} cannot be a name in a release"
+        for path in files
+        if not (is_inner_path(prefix + path) and (prefix + path).isprintable())
+        or path[0] == "."
+        or path.endswith(SUFFIX)
+    ]
+    warnings: list[str] = []
+    folders: dict[str, dict[str, File]] = defaultdict(dict)
+    for path, file in files.items():
+        folders[posixpath.dirname(path)][posixpath.basename(path)] = file
+    for inner, held in folders.items():
+        config = known_config(posixpath.basename(inner) or prefix) if prefix else None
+        if config or (prefix and is_tokenizer(held)):
+            faults, notes = _tokenizer_faults(held, config, model)
+        else:
+            faults, notes = (
+                [f for n, file in held.items() if n.endswith(".jit") and (f := archive_fault(file, n))],
+                [],
+            )
+        problems += [f"{inner}: {fault}" if inner else fault for fault in faults]
+        warnings += notes
+    return problems + ([] if files else ["it holds no file"]), warnings
+
+
+def _folder_name(folder: Folder) -> str:
+    """A tokenizer is known by its folder's name, which a link or a snapshot in the Hub's cache may lack."""
     name = folder.url.rpartition("/")[2]
     name = name.partition("@")[0] if folder.url.startswith("hf://") else name
+    config = known_config(folder.url) or known_config(folder.address_of(""))
     return f"Cosmos-Tokenize1-{config.model}" if config and not known_config(name) else name
 
 
 def _all_below(folder: Folder) -> dict[str, File]:
     tree = folder.tree()
-    if tree.unreadable:
-        raise RequestError(f"cannot list all of {folder.url}", list(tree.unreadable.items()))
+    missed = tree.unreadable | {
+        posixpath.join(inner, name): what
+        for inner in tree.folders
+        for name, what in folder.child(inner).oddities().items()
+        if name[0] != "."
+    }
+    if missed:
+        raise RequestError(f"cannot publish all of {folder.url}", list(missed.items()))
     paths = sorted(
         posixpath.join(inner, name)
         for inner, files in tree.folders.items()
@@ -105,7 +139,7 @@ def _tokenizer_faults(
 def check_archives(companions: Sequence[Companion]) -> None:
     """The one check that reads them whole, so a dry run leaves it out."""
     for companion in companions:
-        if companion.name.endswith(".jit") and (rotten := rotten_records(companion.file)):
+        if companion.name.endswith(ARCHIVES) and (rotten := rotten_records(companion.file)):
             raise RottenError(
                 f"{companion.file.url} has changed since it was saved", rotten, "Restore it from a good copy."
             )

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from shardflow.errors import RequestError
 from shardflow.job import Planned, Survey
-from shardflow.manifest import Manifest, manifest_names, read_manifest
+from shardflow.manifest import FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.plan import Companion, SmallFile
 from shardflow.sidecars import CONFIG, is_sidecar
 from shardflow.source import Source
 from shardflow.storage.folder import File, Folder, Stat
+from shardflow.tokenizer.archives import ARCHIVES, ENCODER
 from shardflow.wording import size_text, some
 
 _PLACEHOLDER_SIZE = 1 << 14
 
 
-def survey(
-    planned: Planned,
-    present: dict[str, Stat],
-    overwrite: bool,
-    intact: Callable[[Manifest], bool],
-    alike: Callable[[File, File], bool],
-) -> Survey:
-    """Raises RequestError with everything that is in the way. `intact` reads a release's remaining files,
-    and `alike` two files of one size. `present` gains the files that matter in folders inside."""
+@dataclass(frozen=True)
+class Reader:
+    """The questions that take reading files. A dry run answers them with yes."""
+
+    intact: Callable[[Manifest], bool]
+    """Whether a release's remaining files have their checksums."""
+    alike: Callable[[File, File], bool]
+    fits: Callable[[File, FileRecord], bool]
+
+
+def survey(planned: Planned, present: dict[str, Stat], overwrite: bool, reader: Reader) -> Survey:
+    """Raises RequestError with all that is in the way. `present` gains what matters in folders inside."""
     dest, plan, source = planned.dest, planned.plan, planned.source
     ours, naming = plan.manifest, planned.target.keymap.target.layout.naming
     loaded = [file.name for file in plan.weights] + [file.name for file in plan.small if file.role == "index"]
@@ -44,12 +50,12 @@ def survey(
     )
     if previous is not None and same:
         whole = not mistakable and all(file.name in present for file in previous.files)
-        same = (whole and not overwrite) or intact(previous)
+        same = (whole and not overwrite) or reader.intact(previous)
         if same and whole:
             return Survey(published=previous)
 
     # Other releases matter only where their files could be in our way.
-    contested = previous or {*mistakable, *plan.names} & set(present)
+    contested = previous or plan.companions or {*mistakable, *plan.names} & set(present)
     others = {name: _manifest(dest, name) for name in manifest_names(present) if contested and name != ours}
     displaced = {ours: previous} if previous else {}
     displaced |= {
@@ -57,17 +63,22 @@ def survey(
     }
     present |= dest.nested(name for release in displaced.values() for name in _owned(release) - set(present))
     staying = {
-        file.name for name, other in others.items() if other and name not in displaced for file in other.files
+        file.name: file
+        for name, other in others.items()
+        if other and name not in displaced
+        for file in other.files
     }
     inputs = {sidecar.address for sidecar in source.description.sidecars.values()}
     inputs |= {companion.file.address for companion in plan.companions}
-    retiring = {name for release in displaced.values() for name in _owned(release)} - staying
-    retiring = {name for name in retiring if dest.address_of(name) not in inputs}
+    retiring = {name for release in displaced.values() for name in _owned(release) if name not in staying}
+    retiring = {name for name in retiring if dest.address_of(name) not in inputs and not dest.obstacle(name)}
 
     write, keep, warnings = _small_files(
         planned, {n: stat for n, stat in present.items() if n not in retiring}
     )
-    copy = [c for c in plan.companions if c.name in retiring or not _lies_there(c, dest, present, alike)]
+    copy = [
+        c for c in plan.companions if c.name in retiring or not _lies_there(c, dest, present, reader.alike)
+    ]
     names = [
         *(file.name for file in plan.weights),
         *(file.name for file in write),
@@ -82,14 +93,18 @@ def survey(
         for name, stat in retire.items()
         if source.owns(address := dest.address_of(name), name, stat) or address in inputs
     ]
+    # A companion that another release lists may be restored, with the very bytes that that one records.
+    restored = {c.name for c in copy if c.name in staying and reader.fits(c.file, staying[c.name])}
+    shared = [
+        name
+        for name in dict.fromkeys([*retire, *(c.name for c in copy)])
+        if name in staying and name not in restored
+    ]
     blockers = [
+        *_companion_blockers(planned, copy, retiring),
         *(f"{name} is part of the source, which is never changed" for name in protected),
-        *(f"{name} would change under another release, which lists it" for name in retire if name in staying),
-        *(f"{name} is a folder" for name in sorted(dest.subfolders() & set(names))),
-        *(
-            f"{name} is a file, where a folder is needed"
-            for name in sorted(set(present) & {n.partition("/")[0] for n in names if "/" in n})
-        ),
+        *(f"{name} would change under another release, which lists it" for name in shared),
+        *filter(None, map(dest.obstacle, names)),
         *(
             f"{name} is not ours, and a consumer would take it for part of this release"
             for name in sorted(set(mistakable) - retiring)
@@ -116,6 +131,21 @@ def survey(
     if problems:
         raise RequestError(f"cannot publish to {dest.url}", problems, advice)
     return Survey(None, write, keep, retire, warnings, copy)
+
+
+def _companion_blockers(planned: Planned, copy: list[Companion], retiring: set[str]) -> list[str]:
+    dest, ours, blockers = planned.dest, set(planned.plan.names), []
+    homes = {posixpath.dirname(file.address) for file in planned.source.files}
+    for folder in sorted({posixpath.dirname(companion.name) for companion in copy} - {""}):
+        if dest.address_of(folder) in homes:
+            blockers.append(f"{folder} is the source's own folder, which is never changed")
+        elif f"{folder}/{ENCODER}" in ours and not dest.obstacle(f"{folder}/{ENCODER}"):
+            there = {f"{folder}/{name}" for name in dest.child(folder).files() if name.endswith(ARCHIVES)}
+            blockers += [
+                f"{name} would be taken for part of this tokenizer"
+                for name in sorted(there - ours - retiring)
+            ]
+    return blockers
 
 
 def _lies_there(

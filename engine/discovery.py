@@ -10,10 +10,10 @@ from typing import Literal
 
 from shardflow.configs import parse_json
 from shardflow.errors import IncompleteError, RequestError
-from shardflow.formats.dcp_reader import METADATA, RANK_METADATA
+from shardflow.formats.dcp_reader import DATA_FILE, METADATA, RANK_METADATA
 from shardflow.layouts import LAYOUTS, RANK_PATTERNS
 from shardflow.layouts.names import INDEX_SUFFIX, PART, WORLD_RANK, part_names
-from shardflow.loose_names import is_state_file, numbered_siblings
+from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.storage.folder import Folder, is_hidden, is_plain_name
 from shardflow.wording import count, number_ranges, some, suggestion
 
@@ -95,6 +95,8 @@ def candidates(files: Iterable[str]) -> list[Candidate]:
             found.setdefault(index, Candidate(match["name"], index)).members[len(found[index].members)] = file
         elif _WEIGHTS.fullmatch(file):
             found.setdefault(file, Candidate(stem(file), file))
+    if METADATA in found and found[METADATA].files() == [METADATA] and len(found) > 1:
+        del found[METADATA]  # some other program's
     return [c for c in found.values() if not _TRAINER_STATE.fullmatch(c.label)] or list(found.values())
 
 
@@ -103,13 +105,14 @@ def discover(
     files: list[str],
     target: str | None,
     holds_weights: Callable[[str], bool],
-    holds_shards: Callable[[str], bool],
+    world_of: Callable[[str], int],
     tp: int | None,
 ) -> Found:
-    """`target` is the name that the user gave in the folder, if any. A stated `tp` asks for the ranks."""
+    """`target` is the name that the user gave in the folder, if any. A stated `tp` asks for the ranks.
+    `world_of` tells how many ranks the DTensors in a file were spread over, or 0."""
     everything = candidates(files)
     if target is not None or not any(c.label in _TRANSFORMERS_ORDER or c.kind != "files" for c in everything):
-        everything = _with_shards_grouped(everything, files, target, holds_shards)
+        everything = _with_shards_grouped(everything, files, target, world_of)
     chosen = _choose(folder, everything) if target is None else _named(folder, files, everything, target)
     if chosen.kind != "files":
         if tp is not None:
@@ -139,34 +142,47 @@ def discover(
 
 
 def _with_shards_grouped(
-    everything: list[Candidate], files: list[str], target: str | None, holds_shards: Callable[[str], bool]
+    everything: list[Candidate], files: list[str], target: str | None, world_of: Callable[[str], int]
 ) -> list[Candidate]:
     """Scripts name their DTensor files as they like. Only a file's content tells rank 1 from step 1."""
     singles = [c.label for c in everything if not c.members and (target or not is_state_file(c.name))]
     grouped = {file for candidate in everything for file in candidate.members.values()}
     first = target or next((label for label in singles if numbered_siblings(label, singles)), None)
-    if first is None or first not in files or first in grouped or not holds_shards(first):
+    if first is None or first not in files or first in grouped or not (world := world_of(first)):
         return everything
     name, members = numbered_siblings(first, files) or (stem(first), {0: first})
+    if len(members) == 1 or (len(members) > world and not is_rank_name(first)):
+        return everything
     ranks = Candidate(name, members[min(members)], members, kind="dtensors")
     return [ranks, *(c for c in everything if c.label not in members.values() and not is_state_file(c.name))]
 
 
 def _chunks(folder: Folder, chosen: Candidate, ignored: tuple[str, ...]) -> Found:
-    files = chosen.files()
     if chosen.kind == "dcp":
-        files = [METADATA] if METADATA in files else list(filter(RANK_METADATA.fullmatch, files))
-        if not files:
-            advice = (
-                "It is written last. If the save has finished, copy the folder again with its hidden files."
-            )
-            raise IncompleteError(f"{folder.url} has DCP's data files, but no {METADATA}", advice=advice)
-    else:
-        numbers = sorted(chosen.members)
-        from_one = chosen.stated_count is None and numbers == list(range(1, len(numbers) + 1))
-        if not from_one:
-            check_ranks(folder.url_of(chosen.name), numbers, chosen.stated_count or numbers[-1] + 1)
-    return Found(chosen.name, [files], kind=chosen.kind, ignored=ignored)
+        return Found(chosen.name, [_dcp_metadata(folder.url, chosen.files())], kind="dcp", ignored=ignored)
+    numbers = sorted(chosen.members)
+    if chosen.stated_count or numbers != list(range(1, len(numbers) + 1)):  # some scripts count from 1
+        check_ranks(folder.url_of(chosen.name), numbers, chosen.stated_count or numbers[-1] + 1)
+    return Found(chosen.name, [chosen.files()], kind=chosen.kind, ignored=ignored)
+
+
+def _dcp_metadata(url: str, files: list[str]) -> list[str]:
+    own = {int(match[1]): match[0] for match in map(RANK_METADATA.fullmatch, files) if match}
+    if METADATA in files and own:
+        raise RequestError(f"{url} holds the metadata of two saves: {METADATA}, and each rank's own")
+    if own:
+        writers = [int(match[1]) for match in map(DATA_FILE.fullmatch, files) if match]
+        check_ranks(url, sorted(own), max([*own, *writers]) + 1, " with metadata")
+    elif METADATA not in files:
+        advice = "It is written last. If the save has finished, copy the folder again with its hidden files."
+        raise IncompleteError(f"{url} has DCP's data files, but no {METADATA}", advice=advice)
+    return list(own.values()) or [METADATA]
+
+
+def state_files(files: list[str], name: str) -> list[str]:
+    """What a trainer saved beside the checkpoint of this name."""
+    ranks = (match[0] for match in map(_RANK_STATE.fullmatch, files) if match and match["name"] == name)
+    return sorted({*ranks, *filter(_TRAINER_STATE.fullmatch, files)})
 
 
 def _has_placeholder(candidate: Candidate) -> bool:

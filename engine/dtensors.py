@@ -17,7 +17,9 @@ from shardflow.index import (
     Unreadable,
     UnreadableShard,
     Value,
+    agreed,
     extent,
+    unfolded,
     whole,
 )
 
@@ -27,8 +29,9 @@ def holds_shards(index: Index) -> bool:
 
 
 def least_world(indexes: Sequence[Index]) -> int:
+    """How many ranks their DTensors were spread over at least; 0 where none tells."""
     return max(
-        (entry.world for index in indexes for entry in index.values() if isinstance(entry, Shard)), default=1
+        (entry.world for index in indexes for entry in index.values() if isinstance(entry, Shard)), default=0
     )
 
 
@@ -43,8 +46,10 @@ def assemble(indexes: Sequence[Index]) -> Index:
 
 
 def _joined(entries: list[Entry], tied: dict[object, Chunked]) -> Entry:
-    if all(isinstance(entry, Value) for entry in entries):
-        return entries[0]
+    if isinstance(entries[0], Value) and all(isinstance(entry, Value) for entry in entries):
+        return Value(
+            entries[0].kind, unfold=lambda: agreed([dict(unfolded({(): entry})) for entry in entries])
+        )
     shards = []
     for entry in entries:
         if isinstance(entry, Stored):

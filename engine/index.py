@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,6 +18,10 @@ Box = tuple[tuple[int, int], ...]
 """A start and a stop on every axis."""
 Path = tuple[str, ...]
 """An entry's keys through nested containers."""
+
+
+class ListIndex(str):
+    """A step of a path that goes into a list, which DCP tells from a key."""
 
 
 def whole(shape: Shape) -> Box:
@@ -101,8 +105,8 @@ class Value:
 
     kind: str
     content: bool | int | float | str | None = None
-    unfold: Callable[[], dict[Path, Value]] | None = field(default=None, compare=False)
-    """What is inside, by relative path. Only a comparison asks, so nothing is read or walked before."""
+    unfold: Callable[[], Index] | None = field(default=None, compare=False)
+    """What is inside, by relative path. Nothing is read or walked until this is called."""
     stored: Stored | None = None
     """Its bytes, where they are an item of their own, as in DCP."""
 
@@ -136,8 +140,24 @@ class Shard:
     """The job had at least so many ranks."""
 
 
+DIFFERS_BY_RANK = Value("value that differs between ranks")
+
 Tensor: TypeAlias = "Stored | Chunked"
 Entry: TypeAlias = "Tensor | Shard | Value | Unreadable"
 Index = dict[Path, Entry]
 Rank = dict[str, Tensor]
 """One rank's tensors by key."""
+
+
+def unfolded(index: Index) -> Iterator[tuple[Path, Entry]]:
+    """With every container opened to its innermost entries."""
+    for path, entry in index.items():
+        if isinstance(entry, Value) and entry.unfold is not None:
+            yield from unfolded({(*path, *inner): found for inner, found in entry.unfold().items()})
+        else:
+            yield path, entry
+
+
+def agreed(copies: list[Index]) -> Index:
+    """What several ranks saved of one entry that is no tensor."""
+    return copies[0] if all(copy == copies[0] for copy in copies) else {(): DIFFERS_BY_RANK}

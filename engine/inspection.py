@@ -9,7 +9,7 @@ from shardflow.binding import bind
 from shardflow.errors import RequestError, storage_errors
 from shardflow.identify import Identity, identify
 from shardflow.layouts.plain import PLAIN
-from shardflow.manifest import KeyRecord
+from shardflow.manifest import KeyRecord, manifest_names
 from shardflow.recipe import Recipe
 from shardflow.remap import remap_keys
 from shardflow.reporting import source_record
@@ -17,7 +17,8 @@ from shardflow.results import Inspection, TensorRecord
 from shardflow.source import read_source
 from shardflow.storage.locate import locate
 from shardflow.targeting import legal_tp
-from shardflow.tokenizer.archives import is_tokenizer
+from shardflow.tokenizer.archives import STATISTICS, is_tokenizer
+from shardflow.tokenizer.configs import known_config
 from shardflow.tokenizer.description import describe_tokenizer
 from shardflow.wording import Problem, collapse, some
 
@@ -26,7 +27,10 @@ def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
     with storage_errors():
         folder, name = locate(recipe.source, recipe.source_option)
         with contextlib.closing(folder):
-            if name is None and is_tokenizer(folder.files()):
+            files = {} if name else folder.files()
+            if (
+                is_tokenizer(files) or (STATISTICS in files and known_config(folder.url))
+            ) and not manifest_names(files):
                 return describe_tokenizer(folder, clip)
             if clip is not None:
                 raise RequestError("--clip is for a tokenizer's folder")

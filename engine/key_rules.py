@@ -46,6 +46,14 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(module for module in modules if module not in _WRAPPERS), leaf])
 
 
+def current_name(key: str) -> str:
+    return _LEGACY_EXPERTS.sub(r"\1experts.\2", _unwrapped(key))
+
+
+def is_extra_state(key: str) -> bool:
+    return "_extra_state" in key.split(".")
+
+
 def container_of(index: Index) -> Path:
     return container_around([path for path, entry in index.items() if not isinstance(entry, Value)])
 
@@ -53,6 +61,13 @@ def container_of(index: Index) -> Path:
 def container_around(tensors: Collection[Path]) -> Path:
     """The nesting around the weights, while only one container can be meant."""
     container: Path = ()
+    if len(outermost := {path[0] for path in tensors}) == 1 and not outermost & set(CONTAINERS):
+        # torch's own tutorial wraps the model and the optimizer in one more object.
+        inner = {path[1] for path in tensors if len(path) > 2}
+        if len(names := inner & set(CONTAINERS)) == 1 and (
+            "app" in outermost or any(map(is_training_state, inner))
+        ):
+            container = (*outermost, *names)
     while True:
         depth = len(container)
         inner = {path[depth] for path in tensors if len(path) > depth + 1 and path[:depth] == container}
@@ -70,23 +85,23 @@ class Opening:
     keeps_state: bool = False
     beside: frozenset[str] | None = None
     """If given, the only top-level entries that stay beside the container."""
+    extra_state: frozenset[str] = frozenset()
+    """The keys of such state that stay."""
 
     def key(self, path: Path) -> tuple[str, str | None]:
         """The entry's key, and why it is left out if it is."""
         inside = bool(self.container) and path[: len(self.container)] == self.container
         key = ".".join(path[len(self.container) :] if inside else path)
-        if (
-            not inside
-            and not self.keeps_state
-            and (len(path) > 1 or self.container)
-            and is_training_state(path[0])
-        ):
+        outer = self.container[:1] == path[:1] and path[0] not in CONTAINERS and len(path) > 1
+        nested = len(path) > 1 or bool(self.container)
+        if not inside and not self.keeps_state and nested and is_training_state(path[outer]):
             return key, TRAINING_STATE
         if not inside and self.beside is not None and key.partition(".")[0] not in self.beside:
             return key, f"beside the container {'.'.join(self.container)}, which the other side lacks"
-        if "_extra_state" in key.split("."):
+        name = current_name(key)
+        if is_extra_state(key) and name not in self.extra_state:
             return key, "dropped: _extra_state"
-        return _LEGACY_EXPERTS.sub(r"\1experts.\2", _unwrapped(key)), None
+        return name, None
 
     def steps(self, path: Path) -> list[str]:
         """What `key` does to a name, in words."""

@@ -14,6 +14,7 @@ from shardflow.configs import with_dtype
 from shardflow.formats import FileFormat, dcp_writer, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
 from shardflow.formats.dcp_reader import METADATA
+from shardflow.index import Path
 from shardflow.keymap import KeyMap
 from shardflow.layouts.names import INDEX_SUFFIX, Naming, part_names
 from shardflow.lazy import Node, crop, expansion
@@ -92,9 +93,10 @@ def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
     if isinstance(target.format, FileFormat):
         weights, small = _rank_files(ranks, name, keymap.target.layout.naming, target.format, recipe)
     else:
-        weights, small = _chunk_files(
-            ranks[0], {row.key: row.split for row in keymap.target.rows}, recipe.mesh
-        )
+        splits = {row.key: row.split for row in keymap.target.rows}
+        # A key that keeps its name keeps its nesting, by which a later run tells weights from training state.
+        paths = {} if recipe.default_remap else {".".join(path): path for path in source.ranks[0]}
+        weights, small = _chunk_files(ranks[0], splits, paths, recipe.mesh)
     if keymap.target.layout.has_sidecars:
         sidecars = _sidecars(source, recipe.dtype or _stored_dtype(source, keymap))
         small += [SmallFile(file, "sidecar", data) for file, data in sidecars.items()]
@@ -124,7 +126,7 @@ def _rank_files(
 
 
 def _chunk_files(
-    tensors: dict[str, Node], splits: dict[str, int | None], mesh: ParallelDims
+    tensors: dict[str, Node], splits: dict[str, int | None], paths: dict[str, Path], mesh: ParallelDims
 ) -> tuple[list[WeightFile], list[SmallFile]]:
     contents, weights, items = _contents(tensors), [], []
     for rank, boxes in deal_chunks(contents, splits, mesh).items():
@@ -134,7 +136,7 @@ def _chunk_files(
             WeightFile(name, rank, blueprint, {key: crop(tensors[key], box) for key, box in boxes.items()})
         )
         items += placed
-    return weights, [SmallFile(METADATA, "index", dcp_writer.metadata(contents, items))]
+    return weights, [SmallFile(METADATA, "index", dcp_writer.metadata(contents, items, paths))]
 
 
 def _contents(tensors: dict[str, Node]) -> Contents:

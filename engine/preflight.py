@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from shardflow.binding import Bound
 from shardflow.budget import Reads, mebibytes
 from shardflow.checksums import checksum_problems
 from shardflow.companions import find_companions
-from shardflow.destination import survey
+from shardflow.destination import Reader, survey
 from shardflow.errors import RequestError
 from shardflow.fingerprint import fingerprint, resolved_recipe
 from shardflow.job import Job, Planned, Survey
-from shardflow.manifest import SUFFIX, Manifest
+from shardflow.manifest import SUFFIX, FileRecord, Manifest
 from shardflow.plan import Plan, make_plan
 from shardflow.source import Source
-from shardflow.storage.copying import least_memory, same_bytes
+from shardflow.storage.checksum import checksum_text
+from shardflow.storage.copying import crc_of, least_memory, same_bytes
 from shardflow.storage.folder import File, Stat
 from shardflow.storage.journal import journal_names
 from shardflow.storage.locate import locate_writable, options_for
@@ -28,16 +30,19 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
     if recipe.dest is None:
         raise RequestError("the request is not valid", ["dest: required"])
     target = aim(source, bound, recipe)
-    companions, warnings = find_companions(job, model)
-    plan = replace(make_plan(source, target, recipe), companions=companions)
-    target = replace(target, warnings=(*target.warnings, *warnings))
-    _check_names(plan, target)
+    plan = make_plan(source, target, recipe)
     if recipe.device.startswith("cuda"):  # a dry run too should know
         from shardflow.workspace import choose_device
 
         choose_device(recipe.device)
     dest, elsewhere = locate_writable(recipe.dest, recipe.dest_option), None
     job.callback(dest.close)
+    companions, warnings = find_companions(job, model, dest)
+    plan, target = (
+        replace(plan, companions=companions),
+        replace(target, warnings=(*target.warnings, *warnings)),
+    )
+    _check_names(plan, target)
     if dest.address_of(plan.manifest) in source.addresses:  # sharding a release in place
         plan = replace(plan, manifest=f"{plan.name}.tp{recipe.tp}{SUFFIX}")
     if recipe.staging is not None:
@@ -60,7 +65,10 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
 
 def _check_names(plan: Plan, target: Target) -> None:
     loaded, naming = [file.name for file in plan.weights], target.keymap.target.layout.naming
-    names, folders = Counter(plan.names), {name.partition("/")[0] for name in plan.names if "/" in name}
+    names, folders = (
+        Counter(plan.names),
+        {str(folder) for name in plan.names for folder in PurePosixPath(name).parents},
+    )
     problems = [
         f"two files would be called {name}" for name, number in names.items() if number > 1 or name in folders
     ]
@@ -96,7 +104,11 @@ def _look(job: Job, planned: Planned, present: dict[str, Stat]) -> Survey:
             planned.dest, files, job.recipe.memory, job.progress
         )
 
-    def same(ours: File, theirs: File) -> bool:
+    def alike(ours: File, theirs: File) -> bool:
         return job.recipe.dry_run or same_bytes(ours, theirs, job.recipe.memory)
 
-    return survey(planned, present, job.recipe.overwrite, intact, same)
+    def fits(file: File, record: FileRecord) -> bool:
+        read = job.recipe.dry_run or checksum_text(crc_of(file, job.recipe.memory).value) == record.checksum
+        return file.size == record.size and read
+
+    return survey(planned, present, job.recipe.overwrite, Reader(intact, alike, fits))

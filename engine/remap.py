@@ -80,11 +80,11 @@ def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening 
     unused = rules.unused()
     problems += _unequal(ranks)
     headline = f"cannot take the weights of {url}"
-    if not problems and not origins and not dropped and len(unused) == rules.number:
+    if not (problems or origins or dropped or opening) and len(unused) == rules.number:
         nothing = "it holds no tensors" + (f", only {some(left_out)}" if left_out else "")
         if not recipe.select or all(isinstance(entry, Value) for entry in indexes[0].values()):
             raise NoWeightsError(headline, [nothing])
-    if problems or not origins:
+    if problems or not (origins or (opening and values)):
         raise RequestError(headline, unused + problems or ["the rules leave no tensor"])
     warnings = _warnings(left_out)
     return Remapped(ranks, origins, steps, values, left_out, frozenset(dropped), tuple(unused), warnings)

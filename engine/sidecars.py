@@ -70,7 +70,7 @@ def describe(folder: Folder, files: list[str], recipe: Recipe, of_a_trainer: boo
         return Description()
     else:
         description = _describe_beside(folder, files)
-    if description.sidecars and "additional_chat_templates" in folder.subfolders():
+    if description.sidecars and not folder.remote and "additional_chat_templates" in folder.children():
         return replace(description, warnings=("the folder additional_chat_templates is not published",))
     return description
 

@@ -7,20 +7,22 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardflow.discovery import Found, candidates, check_ranks, discover
+from shardflow.discovery import Found, candidates, check_ranks, discover, state_files
 from shardflow.dtensors import assemble, holds_shards, least_world
 from shardflow.errors import IncompleteError, RequestError, ShardflowError
 from shardflow.formats import DCP, dcp_reader, read_index
 from shardflow.index import Index, Value
+from shardflow.loose_names import is_state_file
 from shardflow.manifest import SUFFIX, Manifest, manifest_names, read_manifest
 from shardflow.probing import list_or_probe
-from shardflow.recipe import Recipe
+from shardflow.recipe import MAX_WORLD, Recipe
 from shardflow.sidecars import Description, describe, is_sidecar
 from shardflow.storage.folder import File, Folder, Stat, each_file, is_hidden
 from shardflow.storage.urls import scheme
 from shardflow.wording import Problem, count, some
 
 PLACEHOLDER_FIELD = "shardflow_tensor_parallel_size"
+_WEIGHTS_ONLY = "weights only: cannot resume training ({} not read)"
 _WEIGHTS_FOLDER = "model"
 """Where Cosmos-Predict2.5 and other trainers put the weights, beside optim/ and scheduler/."""
 
@@ -44,6 +46,8 @@ class Source:
     checksums: dict[File, str]
     """What its manifest records."""
     warnings: tuple[str, ...]
+    unread: tuple[str, ...] = ()
+    """The files or folders beside it that hold its training state."""
 
     def owns(self, address: str, name: str, stat: Stat) -> bool:
         """A web address says nothing of the bucket behind it, so there a file is known by its ETag."""
@@ -80,8 +84,10 @@ class _Headers:
             isinstance(e, Value) for e in self.read(name)[1].values()
         )
 
-    def holds_shards(self, name: str) -> bool:
-        return self._fault(name) is None and holds_shards(self.read(name)[1])
+    def world_of(self, name: str) -> int:
+        if self._fault(name) is not None or not holds_shards(index := self.read(name)[1]):
+            return 0
+        return least_world([index]) or MAX_WORLD
 
     def problems(self, names: list[str]) -> list[Problem]:
         return [problem for problem in each_file(self.folder, self._fault, names) if problem]
@@ -99,7 +105,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     if target is None and not candidates(listing) and _WEIGHTS_FOLDER in folder.children():
         return _read_weights_folder(folder, recipe)
     files, headers = list(listing), _Headers(folder, listing)
-    tests = headers.holds_weights, headers.holds_shards
+    tests = headers.holds_weights, headers.world_of
     manifest: Manifest | None
     if target is not None and target in listing and target.endswith(SUFFIX):
         manifest_name, manifest = target, read_manifest(folder, target)
@@ -134,6 +140,9 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     ]
     if found.ignored:
         warnings.append(f"ignored other weights in the folder: {some(found.ignored)}")
+    unread = [name for name in state_files(files, found.name) if name not in names]
+    if unread and found.kind == "dtensors" and not is_state_file(found.name):
+        warnings.append(_WEIGHTS_ONLY.format(some(unread, 2)))
     description = describe(folder, files, recipe, found.kind != "files")
     belonging = filter(None, [*names, found.companion, manifest_name, *filter(is_sidecar, files)])
     return Source(
@@ -150,6 +159,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         manifest=manifest,
         checksums={file: r.checksum for file, r in records.items() if r.checksum and r.size == file.size},
         warnings=(*warnings, *description.warnings),
+        unread=tuple(unread),
     )
 
 
@@ -166,13 +176,11 @@ def _without_companions(folder: Folder, files: list[str]) -> list[str]:
 
 def _read_weights_folder(folder: Folder, recipe: Recipe) -> Source:
     source = read_source(folder.child(_WEIGHTS_FOLDER), None, recipe)
-    if beside := sorted(
-        name for name in folder.children() if name != _WEIGHTS_FOLDER and not is_hidden(name)
-    ):
-        return replace(
-            source, warnings=(*source.warnings, f"weights only: read {_WEIGHTS_FOLDER}/, not {some(beside)}")
-        )
-    return source
+    beside = sorted(
+        f"{name}/" for name in folder.children() if name != _WEIGHTS_FOLDER and not is_hidden(name)
+    )
+    warnings = [_WEIGHTS_ONLY.format(some(beside))] if beside else []
+    return replace(source, warnings=(*source.warnings, *warnings), unread=(*source.unread, *beside))
 
 
 def _is_text(key: str) -> bool:

@@ -157,9 +157,13 @@ class Folder(ABC):
     def children(self) -> list[str]:
         """The folders or key prefixes directly inside. A link is none: it would show a folder twice."""
 
-    def subfolders(self) -> set[str]:
-        """Real directories inside, whose names no file can take. An object store has none."""
-        return set()
+    def oddities(self) -> dict[str, str]:
+        """What lies inside but is neither among `files` nor among `children`, and what it is."""
+        return {}
+
+    def obstacle(self, name: str) -> str | None:
+        """Why a file of this name could not be made or removed inside this folder, if it could not."""
+        return None
 
     def tree(self) -> Tree:
         tree, level = Tree(), [""]

@@ -126,11 +126,25 @@ class LocalFolder(WritableFolder):
         except FileNotFoundError:
             return []
 
-    def subfolders(self) -> set[str]:
-        try:
-            return {entry.name for entry in os.scandir(self.url) if os.path.isdir(entry.path)}
-        except FileNotFoundError:
-            return set()
+    def oddities(self) -> dict[str, str]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.url) as entries:
+            for entry in entries:
+                if not os.path.exists(entry.path):
+                    found[entry.name] = "a link that leads nowhere"
+                elif entry.is_dir():
+                    found |= {entry.name: "a link to a folder"} if entry.is_symlink() else {}
+                elif not entry.is_file():
+                    found[entry.name] = "a pipe or a device, not a file"
+        return found
+
+    def obstacle(self, name: str) -> str | None:
+        for folder in reversed(_folders_of(name)):
+            if os.path.islink(self.url_of(folder)):
+                return f"{folder} is a link, and nothing is changed through one"
+            if os.path.isfile(self.url_of(folder)):
+                return f"{folder} is a file, where a folder is needed"
+        return f"{name} is a folder" if os.path.isdir(self.url_of(name)) else None
 
     def open(self, name: str) -> File:
         self._opened.append(file := LocalFile(self, name))

@@ -23,6 +23,7 @@ from shardflow.results import Comparison, Mismatch
 from shardflow.storage.locate import options_for
 from shardflow.storage.urls import scheme
 from shardflow.verifier.blocks import Side
+from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.verdicts import source_faults
 from shardflow.workspace import choose_device
 
@@ -57,7 +58,9 @@ def compare_sources(
         only_in_b=only_in_b,
         mismatches=tuple(sorted(mismatches, key=badness, reverse=True)),
         not_compared=_not_compared(_passed_over(left, right), _passed_over(right, left)),
-        warnings=tuple(warning for source in sources for warning in source.warnings),
+        warnings=tuple(
+            dict.fromkeys(w for s in sources for w in s.warnings if not w.startswith("weights only"))
+        ),
         seconds=round(time.monotonic() - start, 3),
     )
 
@@ -109,17 +112,26 @@ def _tensor_mismatches(
 ) -> list[Mismatch]:
     memory, device = job.recipe.memory, choose_device(job.recipe.device)
     alike = list(filter(_comparable, pairs))
-    for side in (0, 1):
-        locate_all(pair[side].held(part) for pair in alike for part in pair[side].parts)
+    locate_all(tensor for operand in operands for tensor in operand.ranks[0].values())
+    ledgers = [Ledger(operand.ranks, {}) for operand in operands]
     total = sum(a.nbytes for a, _ in alike)
     reads = Reads.of([file for operand in operands for file in operand.source.files])
     gaps = measure_pairs(
-        alike, tolerance, reads, memory, device, lambda done: job.progress.advance("compare", done, total)
+        alike,
+        tolerance,
+        ledgers,
+        reads,
+        memory,
+        device,
+        lambda done: job.progress.advance("compare", done, total),
     )
     by_label = {alike[number][0].label: gap for number, gap in gaps.items()}
     mismatches = [found for pair in pairs if (found := tensor_mismatch(pair, by_label.get(pair[0].label)))]
-    for name, operand in zip("AB", operands, strict=True):
+    buffer = memoryview(bytearray(min(memory // 4, (32 if reads.remote else 4) << 20)))
+    for name, operand, ledger in zip("AB", operands, ledgers, strict=True):
         faults = source_faults(Side(operand.arrangement, operand.ranks), memory, device)
+        rot = ledger.problems(buffer, lambda: job.progress.advance("compare", total, total))
+        faults += [(problem[0], f"it {problem[1]}") for problem in rot]
         mismatches += [Mismatch(key=key, note=f"in {name}, {fault}") for key, fault in faults]
     return mismatches
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from shardflow.binding import Bound, bind
+from shardflow.binding import Bound, bind, with_tied_head
+from shardflow.chunks import Chunked
 from shardflow.errors import RequestError
 from shardflow.identify import Identity, identify
-from shardflow.index import Index, Rank, Value
-from shardflow.key_rules import Opening, container_of, selects
+from shardflow.index import Index, Rank, Stored, Value, unfolded
+from shardflow.key_rules import Opening, container_of, current_name, is_extra_state, selects
 from shardflow.keymap import Arrangement
 from shardflow.layouts.plain import PLAIN
 from shardflow.layouts.table import Layout
@@ -40,34 +42,66 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     by_table = all(identity.model for identity in identities) and identities[0].layout != identities[1].layout
     if by_table:
         identities = list(map(_with_lent_rotary_order, identities, reversed(identities)))
+    bounds = [
+        bind(identity, keys, recipe, source.manifest.splits if source.manifest else {})
+        for source, keys, identity in zip(sources, remapped, identities, strict=True)
+    ]
+    if any("head" in bound.arrangement.weights for bound in bounds):
+        bounds = list(map(with_tied_head, bounds))
     operands = []
-    for source, keys, identity in zip(sources, remapped, identities, strict=True):
-        bound = bind(identity, keys, recipe, source.manifest.splits if source.manifest else {})
-        if by_table or len(keys.ranks) > 1:
+    for source, bound in zip(sources, bounds, strict=True):
+        layout = bound.identity.layout
+        if by_table or bound.arrangement.tp > 1:
             _check_fit(source, bound)
         else:  # one rank is compared as it lies, whatever its config expects
             bound = bind(Identity(PLAIN, None), bound.remapped, Recipe(source=recipe.source), {})
-        operands.append(_operand(source, identity.layout, bound))
+        operands.append(_operand(source, layout, bound))
     return operands, by_table
 
 
 def _remap_both(sources: list[Source], recipe: Recipe) -> list[Remapped]:
-    """A rule need match on one side only. The side that lacks the subtree of --select is taken whole."""
-    indexes = [source.ranks[0] for source in sources]
+    """A rule need match on one side only. A side that lacks the subtree of --select is taken for the result
+    of selecting and renaming, as an export would be."""
+    ranks = [[_opened(source.url, index) for index in source.ranks] for source in sources]
+    indexes = [each[0] for each in ranks]
     openings = _openings(indexes, recipe)
-    selected = [selects(recipe, *side) for side in zip(indexes, openings, strict=True)]
-    if recipe.select and not any(selected):
+    if all(len(each) == 1 for each in ranks):
+        openings = _with_extra_state(indexes, openings)
+    selected = [not recipe.select or selects(recipe, *side) for side in zip(indexes, openings, strict=True)]
+    if not any(selected):
         raise RequestError("the request is not valid", [f"--select {recipe.select} matches no key"])
+    exported = recipe.model_copy(update={"select": None, "rename": ()})
     remapped = [
-        remap_keys(
-            source.url, source.ranks, recipe.model_copy(update={} if has else {"select": None}), opening
-        )
-        for source, opening, has in zip(sources, openings, selected, strict=True)
+        remap_keys(source.url, each, recipe if has else exported, opening)
+        for source, each, opening, has in zip(sources, ranks, openings, selected, strict=True)
     ]
     first, second = ({str(p).partition(" matches no key")[0]: p for p in keys.problems} for keys in remapped)
-    if unused := [problem for rule, problem in first.items() if rule in second]:
-        raise RequestError("the request is not valid", unused)
+    unused = {rule: problem for rule, problem in first.items() if rule in second}
+    if not all(selected):
+        unused |= {rule: problem for rule, problem in (first | second).items() if rule.startswith("--rename")}
+    if unused:
+        raise RequestError("the request is not valid", unused.values())
     return [replace(keys, problems=()) for keys in remapped]
+
+
+def _opened(url: str, index: Index) -> Index:
+    entries = list(unfolded(index))
+    if twice := [key for key, number in Counter(".".join(path) for path, _ in entries).items() if number > 1]:
+        raise RequestError(f"{url} has several entries of one name", [(key, "") for key in twice])
+    return dict(entries)
+
+
+def _with_extra_state(indexes: list[Index], openings: list[Opening]) -> list[Opening]:
+    """Extra state is compared where both sides have a tensor of it. Most exports have none."""
+    first, second = (
+        {
+            current_name(opening.key(path)[0])
+            for path, entry in index.items()
+            if is_extra_state(".".join(path)) and isinstance(entry, Stored | Chunked)
+        }
+        for index, opening in zip(indexes, openings, strict=True)
+    )
+    return [replace(opening, extra_state=frozenset(first & second)) for opening in openings]
 
 
 def _openings(indexes: list[Index], recipe: Recipe) -> list[Opening]:
@@ -144,11 +178,8 @@ def _check_fit(source: Source, bound: Bound) -> None:
 
 def _operand(source: Source, layout: Layout, bound: Bound) -> Operand:
     keys = bound.remapped
-    values = {
-        ".".join((key, *path)): inner
-        for key, (_, value) in keys.values.items()
-        for path, inner in (value.unfold() if value.unfold else {(): value}).items()
-    }
+    values = {key: value for key, (_, value) in keys.values.items()}
     compared = {origin for origin, _ in keys.values.values()}
     left_out = {key: reason for key, reason in keys.left_out.items() if key not in compared}
+    left_out |= dict.fromkeys(source.unread, "training state in files of its own; compare those by name")
     return Operand(source, layout, bound.arrangement, keys.ranks, values, left_out)

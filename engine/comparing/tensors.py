@@ -14,9 +14,10 @@ from shardflow.budget import Reads, for_reading
 from shardflow.comparing.measures import WORKING_BYTES, Gap, Tolerance, measure
 from shardflow.comparing.operands import Operand
 from shardflow.dtypes import DType
-from shardflow.index import Box, Shape, Tensor, extent, slices_in, whole, with_axis
+from shardflow.index import Box, Shape, extent, slices_in, whole, with_axis
 from shardflow.keymap import is_extra
 from shardflow.verifier.blocks import Piece, Side, batched, tiles
+from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.values import differences
 from shardflow.workers import run_workers
 from shardflow.workspace import Workspace
@@ -44,9 +45,6 @@ class Whole:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
-
-    def held(self, part: str) -> Tensor:
-        return self.side.ranks[0][self.side.rows[part].key]
 
     def pieces(self, box: Box) -> list[Piece]:
         """Of a copied tensor, rank 0's."""
@@ -91,12 +89,14 @@ _Block = tuple[int, Box]
 def measure_pairs(
     pairs: Sequence[Pair],
     tolerance: Tolerance | None,
+    ledgers: Sequence[Ledger],
     reads: Reads,
     memory: int,
     device: torch.device,
     report: Callable[[int], None],
 ) -> dict[int, Gap]:
-    """The gap of each pair that differs, by its position. Both of a pair have one shape."""
+    """The gap of each pair that differs, by its position. Both of a pair have one shape.
+    Each side's ledger sees what is read of it."""
     # Half of each share is for temporaries: joined strips, reordered rows and the arithmetic.
     share, block = for_reading(memory // 2, 3, reads)
     slab = max(1, min(block // WORKING_BYTES, _CACHED_SLAB if device.type == "cpu" else block))
@@ -120,9 +120,13 @@ def measure_pairs(
         def work(workspace: Workspace, batch: list[_Block]) -> int:
             wanted = [[tensor.pieces(box) for tensor in pairs[number]] for number, box in batch]
             with workspace.step():
-                read = iter(
-                    workspace.read([(p.stored, None) for sides in wanted for side in sides for p in side])
-                )
+                requests = [
+                    (piece.stored, None if equal_too else ledger.watch(piece.rank, piece.row.key))
+                    for sides in wanted
+                    for side, ledger in zip(sides, ledgers, strict=True)
+                    for piece in side
+                ]
+                read = iter(workspace.read(requests))
                 for (number, box), sides in zip(batch, wanted, strict=True):
                     both = [_joined(box, [(p.box, p.unpack(next(read))) for p in side]) for side in sides]
                     dtypes = [tensor.dtype for tensor in pairs[number]]

@@ -10,7 +10,7 @@ from shardflow.dtypes import DTYPES, DType
 from shardflow.errors import RequestError
 from shardflow.formats.limits import MAX_CHUNKS, MAX_DEPTH, MAX_KEYS
 from shardflow.formats.pickles import Inert, attributes, class_name, counts, origin_of, unpickle
-from shardflow.index import Box, Path, Shape, is_possible
+from shardflow.index import Box, ListIndex, Path, Shape, is_possible
 from shardflow.key_rules import is_training_state
 from shardflow.storage.folder import is_plain_name
 
@@ -79,7 +79,11 @@ def _place(info: object) -> Place | None:
 def _path(key: str, nested: object) -> Path:
     """Keys are saved flat. Without a record of their nesting, only training state can still be told."""
     if isinstance(nested, tuple | list) and 0 < len(nested) <= MAX_DEPTH:
-        path = tuple(str(part) for part in nested if isinstance(part, str) or counts([part]))
+        path = tuple(
+            part if isinstance(part, str) else ListIndex(part)
+            for part in nested
+            if isinstance(part, str) or counts([part])
+        )
         if ".".join(path) == key and len(path) > 1:
             return path
     first, dot, rest = key.partition(".")

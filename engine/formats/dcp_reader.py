@@ -12,16 +12,15 @@ from shardflow.dtypes import PICKLED
 from shardflow.errors import IncompleteError, RequestError, RottenError
 from shardflow.formats import torch_reader
 from shardflow.formats.dcp_metadata import Listed, Place, parse
-from shardflow.formats.excerpts import excerpts
+from shardflow.formats.excerpts import Excerpt, excerpts
 from shardflow.formats.limits import MAX_PICKLE
-from shardflow.formats.torch_objects import unfold
-from shardflow.index import Box, Entry, Index, Path, Stored, Unreadable, Value, extent
+from shardflow.index import Box, Entry, Index, Stored, Unreadable, Value, agreed, extent
 from shardflow.storage.folder import File, Folder, each_file
 
 METADATA = ".metadata"
-RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
+RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
 """What each rank writes when it saves without collectives."""
-DATA_FILE = re.compile(r"__[0-9]+_[0-9]+\.distcp")
+DATA_FILE = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 
 
 def read(folder: Folder, metadata: Sequence[str], pin: Callable[[str], File]) -> tuple[list[File], Index]:
@@ -82,7 +81,7 @@ def _entry(key: str, same: list[Listed], files: dict[str, File], any_file: File)
             places[box].append(place)
     transformed = any(place.transformed for copies in places.values() for place in copies)
     if first.shape is None:
-        return Value("compressed object") if transformed else _value(files, places[()][0])
+        return Value("compressed object") if transformed else _value(key, files, places[()])
     if first.dtype is None:
         return Unreadable("a tensor of an unknown type")
     if transformed:
@@ -94,17 +93,30 @@ def _entry(key: str, same: list[Listed], files: dict[str, File], any_file: File)
     return Chunked(first.dtype, first.shape, any_file, [len(copies) for copies in places.values()], locate)
 
 
-def _value(files: dict[str, File], place: Place) -> Value:
-    file = files[place.file]
+def _value(key: str, files: dict[str, File], copies: list[Place]) -> Value:
+    def opened() -> Index:
+        archives = excerpts([(files[place.file], place.offset, place.length) for place in copies])
+        return agreed([_unpacked(key, archive) for archive in archives])
 
-    def opened() -> dict[Path, Value]:
-        try:
-            (archive,) = excerpts([(file, place.offset, place.length)])
-            return unfold(torch_reader.read_object(archive))
-        except RequestError:
-            return {(): Value("object that torch.save did not write")}
+    place = copies[0]
+    return Value(
+        "object",
+        unfold=opened,
+        stored=Stored(files[place.file], place.offset, PICKLED, (place.length,), (1,)),
+    )
 
-    return Value("object", unfold=opened, stored=Stored(file, place.offset, PICKLED, (place.length,), (1,)))
+
+def _unpacked(key: str, archive: Excerpt) -> Index:
+    """Whatever DCP does not take apart is one torch.save archive. That can be a tuple of tensors."""
+    if not torch_reader.recognises(archive.read(0, 4)):
+        return {(): Value("bytes that torch.save did not write")}
+    try:
+        if rotten := torch_reader.rotten_records(archive):
+            raise RequestError(rotten[0])
+        index = torch_reader.read(archive, within="item")
+        return {path[1:]: archive.place(e) if isinstance(e, Stored) else e for path, e in index.items()}
+    except RequestError as error:
+        raise RottenError(f"cannot read {key} in {archive.url}: {error.headline}") from None
 
 
 def _locate(key: str, listed: Listed, places: dict[Box, list[Place]], files: dict[str, File]) -> list[Chunk]:

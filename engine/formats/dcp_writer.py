@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import pickle
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardflow.dtypes import PICKLED, DType
 from shardflow.formats import opcodes as op
 from shardflow.formats import torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents, Payload, Segment
-from shardflow.index import Box, Shape, extent
+from shardflow.index import Box, ListIndex, Path, Shape, extent
 
 _ALIGNMENT = 64
 _CLASSES = [
@@ -57,7 +58,8 @@ def data_file(name: str, boxes: dict[str, Box], contents: Contents) -> tuple[Blu
     return Blueprint(segments), items
 
 
-def metadata(contents: Contents, items: list[Item]) -> bytes:
+def metadata(contents: Contents, items: list[Item], paths: Mapping[str, Path]) -> bytes:
+    """`paths` has the nesting of the keys that have one."""
     boxes: dict[str, list[Box]] = defaultdict(list)
     places = []
     for item in items:
@@ -75,13 +77,19 @@ def metadata(contents: Contents, items: list[Item]) -> bytes:
         "state_dict_metadata": op.dict_of(
             (op.text(key), _entry(*contents[key], boxes[key])) for key in contents
         ),
-        "planner_data": op.dict_of((op.text(key), op.tuple_of([op.text(key)])) for key in contents),
+        "planner_data": op.dict_of(
+            (op.text(key), op.tuple_of(map(_step, paths.get(key, (key,))))) for key in contents
+        ),
         "storage_data": op.dict_of(places),
         "storage_meta": pickle.NONE,
         "version": op.text("1.0.0"),
     }
     classes = b"".join(op.remember(slot, op.name(*name)) for slot, name in enumerate(_CLASSES))
     return op.document(classes + op.instance(_class("Metadata"), state))
+
+
+def _step(step: str) -> bytes:
+    return op.integer(int(step)) if isinstance(step, ListIndex) else op.text(step)
 
 
 def _class(name: str) -> bytes:

@@ -12,7 +12,7 @@ from shardflow.errors import RequestError
 from shardflow.formats.dtensor_spec import placed
 from shardflow.formats.limits import MAX_DEPTH, MAX_KEYS
 from shardflow.formats.pickles import Inert, Persistent, class_name, counts, named_state, origin_of
-from shardflow.index import Box, Path, Shape, Unreadable, UnreadableShard, Value, is_possible
+from shardflow.index import Box, Index, Path, Shape, Unreadable, UnreadableShard, Value, is_possible
 
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 _NEW_TENSOR = "torch._utils._rebuild_tensor_v3"
@@ -100,9 +100,9 @@ def _size(
     return size, levels
 
 
-def unfold(root: object) -> dict[Path, Value]:
+def unfold(root: object) -> Index:
     """The innermost entries of a container without tensors."""
-    entries: dict[Path, Value] = {}
+    entries: Index = {}
     stack: list[tuple[Path, object]] = [((), root)]
     for _ in range(MAX_KEYS):
         if not stack:

@@ -35,14 +35,12 @@ def recognises(head: bytes) -> bool:
     return head.startswith(zip_reader.LOCAL_MAGIC)
 
 
-def read(file: File) -> Index:
+def read(file: File, within: str | None = None) -> Index:
+    """`within` puts what the archive holds under that key, so that it need not be a state dict."""
     listing = _listing(file)
-    entries = flatten(unpickle(_content(file, listing["data.pkl"])))
+    root = unpickle(_content(file, listing["data.pkl"]))
+    entries = flatten(root if within is None else {within: root})
     return to_index(entries, _storages(file, listing, entries.values()))
-
-
-def read_object(file: File) -> object:
-    return unpickle(_content(file, _listing(file)["data.pkl"]))
 
 
 def read_tensor(file: File) -> Stored:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from shardflow.errors import RequestError
-from shardflow.formats import impostor, read_index, torch_reader, zip_reader
+from shardflow.formats import impostor, read_index, torch_legacy, torch_reader, zip_reader
 from shardflow.index import Stored
 from shardflow.storage.folder import File
 from shardflow.tokenizer.configs import TokenizerConfig
 
 ENCODER, DECODER, STATISTICS = "encoder.jit", "decoder.jit", "mean_std.pt"
+ARCHIVES = (".jit", ".pt")
 _RELEASED_WITH_STATISTICS = "CV8x8x8-720p"
 
 
@@ -22,17 +23,19 @@ def has_statistics(config: TokenizerConfig) -> bool:
     return config.is_video and not config.is_discrete
 
 
-def archive_fault(file: File) -> str | None:
+def archive_fault(file: File, name: str) -> str | None:
     """From its directory alone."""
     try:
-        if not torch_reader.recognises(head := file.read(0, 512)):
-            return f"{file.name}: {impostor(head)}"
+        if torch_legacy.recognises(head := file.read(0, 512)) and name.endswith(".pt"):
+            return None
+        if not torch_reader.recognises(head):
+            return f"{name}: {impostor(head)}"
         if (listed := zip_reader.directory(file)) is None:
-            return f"{file.name}: truncated: its {file.size} bytes end before the archive does"
+            return f"{name}: truncated: its {file.size} bytes end before the archive does"
     except RequestError as error:
-        return f"{file.name}: {error.headline}"
-    if not any(record.filename.endswith("/constants.pkl") for record in listed):
-        return f"{file.name}: this is a zip archive, but not TorchScript"
+        return f"{name}: {error.headline}"
+    if name.endswith(".jit") and not any(record.filename.endswith("/constants.pkl") for record in listed):
+        return f"{name}: this is a zip archive, but not TorchScript"
     return None
 
 
@@ -58,14 +61,16 @@ def statistics_tensors(file: File, config: TokenizerConfig) -> tuple[Stored, Sto
 def folder_faults(files: Mapping[str, File], config: TokenizerConfig | None) -> tuple[list[str], list[str]]:
     """Problems and warnings, from headers alone."""
     problems = [f"{name} is missing" for name in (ENCODER, DECODER) if name not in files]
-    problems += filter(None, (archive_fault(file) for name, file in files.items() if name.endswith(".jit")))
+    problems += filter(
+        None, (archive_fault(file, name) for name, file in files.items() if name.endswith(ARCHIVES))
+    )
     if config is None:
         return problems, ["its name is that of no known tokenizer, so only its archives were checked"]
     if has_statistics(config) and STATISTICS in files:
         try:
             statistics_tensors(files[STATISTICS], config)
         except RequestError as error:
-            problems.append(error.headline)
+            problems += [] if any(text.startswith(STATISTICS) for text in problems) else [error.headline]
     elif config.model == _RELEASED_WITH_STATISTICS:
         problems.append(f"{STATISTICS} is missing, and latents are wrong without it")
     elif has_statistics(config):

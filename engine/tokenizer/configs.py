@@ -92,6 +92,16 @@ class TokenizerConfig(Mapping[str, Any]):
         """The size of a discrete tokenizer's vocabulary."""
         return math.prod(self["levels"]) if self.is_discrete else None
 
+    def clip_fault(self, *clip: int) -> str | None:
+        """Other sizes would lose rows, columns or the last frames without a word."""
+        *frames, height, width = clip
+        space, time = self["spatial_compression"], self.get("temporal_compression", 1)
+        if height % space or width % space or not height * width:
+            return f"height and width must be multiples of {space}, not {height} and {width}"
+        if frames and (frames[0] - 1) % time:
+            return f"a clip must have 1 frame more than a multiple of {time}, not {frames[0]}"
+        return None
+
     def latent_size(self, *clip: int) -> tuple[int, ...]:
         """For frames, height and width, or an image's height and width. The first frame stands alone."""
         *frames, height, width = clip

@@ -62,6 +62,6 @@ def _clip(clip: object, config: TokenizerConfig) -> tuple[int, ...]:
         form = "FRAMESxHEIGHTxWIDTH" if config.is_video else "HEIGHTxWIDTH"
         raise RequestError(f"--clip: expected {form}, such as {'x'.join(map(str, usual))}, found {text!r}")
     size = tuple(map(int, text.split("x")))
-    if any(length % config["spatial_compression"] for length in size[-2:]):
-        raise RequestError(f"--clip: height and width must be multiples of {config['spatial_compression']}")
+    if fault := config.clip_fault(*size):
+        raise RequestError(f"--clip: {fault}")
     return size

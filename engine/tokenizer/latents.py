@@ -50,6 +50,8 @@ def normalize_latents(
 def _check(
     latents: torch.Tensor, std: torch.Tensor, mean: torch.Tensor, views: int, sigma_data: float, axes: str
 ) -> None:
+    if not all(isinstance(given, torch.Tensor) for given in (latents, std, mean)):
+        raise RequestError("latents, std and mean must be tensors; torch.as_tensor makes one of an array")
     if type(views) is not int or views < 1 or not 0 < sigma_data < math.inf:
         raise RequestError(
             f"the number of views and sigma_data must be positive, not {views!r} and {sigma_data!r}"

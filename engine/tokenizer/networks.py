@@ -17,8 +17,8 @@ from shardflow.storage.folder import File
 from shardflow.storage.locate import locate_folder
 from shardflow.tokenizer.archives import DECODER, ENCODER, archive_fault
 from shardflow.tokenizer.configs import TokenizerConfig, tokenizer_config
+from shardflow.tokenizer.placement import as_device, as_dtype, recast, traced_dtype
 from shardflow.wording import printable, some
-from shardflow.workspace import choose_device
 
 Url = str | os.PathLike[str]
 
@@ -41,18 +41,15 @@ class Tokenizer(torch.nn.Module):
             raise RequestError(
                 f"{config.model} encodes floats of [{axes}], not {video.dtype} {list(video.shape)}"
             )
-        if any(length % (factor := config["spatial_compression"]) for length in video.shape[-2:]):
-            raise RequestError(
-                f"height and width must be multiples of {factor}, not {list(video.shape[-2:])}"
-            )
-        output = network(_like(network, video))
+        if fault := config.clip_fault(*video.shape[2:]):
+            raise RequestError(fault)
+        output = _run(network, video)
         # The released encoders also return a loss, or a distribution's parameters.
         kept = (output,) if isinstance(output, torch.Tensor) else tuple(output[: 1 + config.is_discrete])
         size = config.latent_size(*video.shape[2:])
         if kept[0].shape[-len(size) :] != size or len(kept) != 1 + config.is_discrete:
             made = f"{ENCODER} made {list(kept[0].shape)} of {list(video.shape)}"
-            advice = "Check the folder's name, and that the frames are a multiple of its compression, plus 1."
-            raise RequestError(f"{made}, where {config.model} ends in {list(size)}", advice=advice)
+            raise RequestError(f"{made}, where {config.model} ends in {list(size)}. Check the folder's name")
         return kept
 
     @torch.no_grad()
@@ -69,7 +66,10 @@ class Tokenizer(torch.nn.Module):
             raise RequestError(
                 f"{config.model} decodes {wanted} with {dims} axes: the first of what encode returns"
             )
-        pixels: torch.Tensor = network(_like(network, latent))
+        if config.codes and latent.numel() and not 0 <= int(latent.min()) <= int(latent.max()) < config.codes:
+            found = f"{int(latent.min()):,} to {int(latent.max()):,}"
+            raise RequestError(f"{config.model} has the codes 0 to {config.codes - 1:,}, but got {found}")
+        pixels: torch.Tensor = _run(network, latent)
         return pixels
 
     def _half(self, name: str, network: torch.nn.Module | None) -> torch.nn.Module:
@@ -78,9 +78,20 @@ class Tokenizer(torch.nn.Module):
         return network
 
 
-def _like(network: torch.nn.Module, tensor: torch.Tensor) -> torch.Tensor:
+def _run(network: torch.nn.Module, tensor: torch.Tensor) -> Any:
     weight = next(network.parameters(), tensor)
-    return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else tensor.dtype)
+    try:
+        return network(tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else tensor.dtype))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        advice = (
+            "Check the channels. An archive runs in its own dtype or a wider one; a CPU may need float32."
+        )
+        raise RequestError(
+            f"the network fails on {list(tensor.shape)} in {weight.dtype}", [cause], advice
+        ) from error
 
 
 def load_tokenizer(
@@ -96,22 +107,24 @@ def load_tokenizer(
     config = tokenizer_config(path)
     if not (encoder or decoder):
         raise RequestError("load_tokenizer was asked for neither the encoder nor the decoder")
-    place = choose_device(str(device)) if str(device).startswith(("auto", "cuda")) else torch.device(device)
+    place, dtype = as_device(device), as_dtype(dtype)
     halves = [
-        _load_archive(path, name, place, source_option) if wanted else None
+        recast(_load_archive(path, name, place, source_option), dtype) if wanted else None
         for name, wanted in ((ENCODER, encoder), (DECODER, decoder))
     ]
-    return Tokenizer(config, *halves).to(dtype=dtype).eval()
+    return Tokenizer(config, *halves).eval()
 
 
 def load_decoder(
     path: Url,
     network: Callable[..., torch.nn.Module] | None = None,
     *,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
     source_option: dict[str, Any] | None = None,
     **overrides: Any,
 ) -> tuple[torch.nn.Module, TokenizerConfig]:
-    """The decoder on the CPU, and its config. Runs the code in decoder.jit, so load only what you trust.
+    """The decoder and its config. Runs the code in decoder.jit, so load only what you trust.
 
     `network(**config)` builds a native module instead, of which `decoder_jit()` is taken if it has that. The
     released weights are loaded into it. What does not fit is warned of; if none does, that is an error."""
@@ -120,12 +133,14 @@ def load_decoder(
         raise RequestError(
             f"{DECODER} is compiled, so {some(overrides)} can be overridden only together with `network`"
         )
-    released = _load_archive(path, DECODER, torch.device("cpu"), source_option)
+    place, dtype = as_device(device), as_dtype(dtype)
+    released = _load_archive(path, DECODER, place, source_option)
     if network is None:
-        return released, config
+        return recast(released, dtype), config
     built: Any = network(
         **{name: list(value) if isinstance(value, tuple) else value for name, value in config.items()}
     )
+    built = built.to(device=place, dtype=dtype or traced_dtype(released))  # NVIDIA's `to` reads it by keyword
     native: torch.nn.Module = built.decoder_jit() if hasattr(built, "decoder_jit") else built
     if misfits := _fill(native, released.state_dict()):
         warnings.warn(
@@ -149,6 +164,11 @@ def _fill(native: torch.nn.Module, released: dict[str, torch.Tensor]) -> str:
             if key in offered and key not in fitting
         ],
         "Untrained, because not released": [key for key in wanted if key not in offered],
+        "Set by the release, whatever the config says": [
+            key
+            for key, value in fitting.items()
+            if not value.is_floating_point() and value.dim() and not torch.equal(value, wanted[key])
+        ],
         "Released, but without a place": [key for key in offered if key not in wanted],
     }
     lines = [f"{kind}: {some(keys, len(keys))}." for kind, keys in misfits.items() if keys]
@@ -169,8 +189,8 @@ def _load_archive(
 
         def check(copy: File) -> None:
             """torch checks no CRC."""
-            if fault := archive_fault(copy):
-                raise RequestError(f"cannot load {file.url}", [fault.replace(copy.name, name, 1)])
+            if fault := archive_fault(copy, name):
+                raise RequestError(f"cannot load {file.url}", [fault])
             if rotten := rotten_records(copy):
                 raise RottenError(f"{file.url} has changed since it was saved", rotten)
 

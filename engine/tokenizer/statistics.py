@@ -19,6 +19,7 @@ from shardflow.storage.folder import File
 from shardflow.storage.locate import locate_folder
 from shardflow.tokenizer.archives import STATISTICS, has_statistics, statistics_tensors
 from shardflow.tokenizer.configs import TokenizerConfig, tokenizer_config
+from shardflow.tokenizer.placement import as_device, as_dtype
 
 
 def load_latent_statistics(
@@ -37,8 +38,7 @@ def load_latent_statistics(
         raise RequestError(
             f"pixel_chunk_duration must be a whole number from 1 up, not {pixel_chunk_duration!r}"
         )
-    if dtype is not None and not dtype.is_floating_point:
-        raise RequestError(f"statistics need a floating-point dtype, not {dtype}")
+    device, dtype = as_device(device), as_dtype(dtype)
     with storage_errors(), contextlib.closing(locate_folder(os.fspath(path), source_option)) as folder:
         try:
             file = folder.open(STATISTICS)

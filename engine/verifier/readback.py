@@ -63,7 +63,11 @@ def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Ran
             continue
         for path, entry in index.items():
             key, tensor = ".".join(path), entry.stored if isinstance(entry, Value) else entry
-            if isinstance(tensor, Stored | Chunked) and len(path) == 1 and key not in tensors:
+            if (
+                isinstance(tensor, Stored | Chunked)
+                and (len(path) == 1 or name == dcp_reader.METADATA)
+                and key not in tensors
+            ):
                 tensors[key] = tensor
             else:
                 problems.append(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardflow
 from benchmarks import synthetic
-from tests.checkpoints import COSMOS, distinct, llama_state, save, save_llama, save_ranks
+from tests.checkpoints import COSMOS, distinct, flip_bit, llama_state, offset_of, save, save_llama, save_ranks
 from tests.cli.test_commands import run
 from tests.oracles import reference
 
@@ -197,3 +197,38 @@ def test_the_command_is_short_and_its_json_is_whole(tmp_path):
     assert "2,000 keys in both" in text
     assert len(json.loads(run("compare", a, b, "--json", code=1).stdout)["mismatches"]) == 2000
     assert "within atol 0 and rtol 0.5" in run("compare", a, b, "--rtol", 0.5).stdout
+
+
+def test_tensors_that_dcp_pickled_whole_and_folders_without_tensors(tmp_path):
+    for name, scale in (("a", 1), ("b", 2)):
+        dcp.save(
+            {"w": torch.ones(2), "pair": (torch.ones(2), torch.ones(2) * scale)},
+            checkpoint_id=tmp_path / name,
+        )
+        dcp.save({"iteration": scale}, checkpoint_id=tmp_path / f"trainer-{name}")
+    assert [m.key for m in shardflow.compare(tmp_path / "a", tmp_path / "b").mismatches] == ["pair.1"]
+    (found,) = shardflow.compare(tmp_path / "trainer-a", tmp_path / "trainer-b").mismatches
+    assert found.note == "1 in A, 2 in B"
+
+
+def test_rules_reach_nested_values_and_an_export_takes_its_own_flags(compare):
+    w = torch.ones(2)
+    assert compare({"w": w, "args": {"t": 5}}, {"w": w, "args": {"t": 6}}, drop="args.t").equal
+    assert compare({"net.w": w * 2, "net_ema.w": w}, {"net.w": w}, select="net_ema", rename="^=net.").equal
+    with pytest.raises(shardflow.RequestError, match="several entries of one name"):
+        compare({"w": w, "a": {"b": 1}, "a.b": 2}, {"w": w})
+
+
+def test_extra_state_is_compared_where_both_sides_have_a_tensor_of_it(compare):
+    a, b = ({"w": torch.ones(1), "fc._extra_state": torch.full((2,), n)} for n in (1, 2))
+    assert [m.key for m in compare(a, b).mismatches] == ["fc._extra_state"]
+    assert compare(a, {"w": a["w"]}).equal
+
+
+def test_a_rotten_checkpoint_is_not_even_equal_to_itself(cosmos):
+    flip_bit(cosmos, offset_of(cosmos, STATE["model.norm.weight"]))
+    first, _ = shardflow.compare(cosmos, cosmos).mismatches
+    assert (first.key, first.note) == (
+        "model.norm.weight",
+        "in A, it fails the CRC that model.pt records for it",
+    )

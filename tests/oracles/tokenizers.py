@@ -20,6 +20,7 @@ class Down(nn.Module):
         self.time, self.conv = time, nn.Conv3d(3, channels, (time, space, space), (time, space, space))
 
     def forward(self, video):
+        video = video * torch.ones(1).to(video.dtype)  # as in NVIDIA's wavelets, a cast that tracing fixes
         return self.conv(torch.cat([video[:, :, :1]] * (self.time - 1) + [video], 2))
 
 
@@ -79,14 +80,19 @@ def clip(frames=9, height=32, width=48):
     return distinct("clip", (1, 3, frames, height, width)).tanh()
 
 
-def save_tokenizer(parent, model, seed=0):
+def save_tokenizer(parent, model, seed=0, dtype=torch.float32):
     """Returns the folder, and the eager network that it was traced from."""
     torch.manual_seed(seed)
-    folder, network = parent / f"Cosmos-Tokenize1-{model}", Network(**tokenizer_config(model)).eval()
+    folder, network = (
+        parent / f"Cosmos-Tokenize1-{model}",
+        Network(**tokenizer_config(model)).eval().to(dtype),
+    )
     folder.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(network.encoder_jit(), clip()).save(folder / "encoder.jit")
-        torch.jit.trace(network.decoder_jit(), network.encoder_jit()(clip())[0]).save(folder / "decoder.jit")
+        torch.jit.trace(network.encoder_jit(), clip().to(dtype)).save(folder / "encoder.jit")
+        torch.jit.trace(network.decoder_jit(), network.encoder_jit()(clip().to(dtype))[0]).save(
+            folder / "decoder.jit"
+        )
     if model.startswith("CV"):
         torch.save((MEAN, STD), folder / "mean_std.pt")
     return folder, network

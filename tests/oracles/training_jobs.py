@@ -123,12 +123,20 @@ def save(rank, root):
         "single": torch.tensor([2.0]),
     }
     dcp.save(odd, checkpoint_id=root / "dcp-odd")
-    dcp.save(odd, checkpoint_id=root / "dcp-uncoordinated", use_collectives=False)
+    dcp.save(odd | {"position": rank}, checkpoint_id=root / "dcp-uncoordinated", use_collectives=False)
     variants = {
         "script": odd,
         "drifted": odd | {"single": torch.tensor([2.0 + (rank == 3)])},
+        "positions": odd | {"position": rank},
         "partial": {"sum": DTensor.from_local(torch.ones(2), line, [Partial()])},
     }
+    alone = init_device_mesh("cpu", (4, 1), mesh_dim_names=("job", "fsdp"))["fsdp"]
+    alone._root_mesh = None  # as in a job of its own
+    (root / "epochs").mkdir(exist_ok=True)
+    torch.save(
+        {"w": DTensor.from_local(torch.full((2,), rank), alone, [Shard(0)])},
+        root / "epochs" / f"epoch_{rank}.pt",
+    )
     for name, state in variants.items():
         (root / name).mkdir(exist_ok=True)
         torch.save(state, root / name / f"weights.{rank}.pth")

@@ -12,7 +12,7 @@ from shardflow.auditing import audit_releases
 from shardflow.progress import Silent
 from shardflow.storage import local
 from shardflow.tokenizer import load_tokenizer
-from tests.checkpoints import flip_bit, offset_of, save_cosmos, snapshot
+from tests.checkpoints import flip_bit, offset_of, save, save_cosmos, snapshot
 from tests.cli.test_commands import run
 from tests.engine.test_sweeping import look, runs  # noqa: F401
 from tests.oracles.tokenizers import MEAN, STD, clip, save_tokenizer
@@ -189,3 +189,63 @@ def test_inspect_describes_a_tokenizer(tokenizer, tmp_path):
     assert (found["tokenizer"]["latent_shape"], found["tokenizer"]["codes"]) == ([5, 40, 64], 64000)
     assert found["problems"] == ["decoder.jit is missing"]
     assert "expected FRAMESxHEIGHTxWIDTH" in run("inspect", discrete, "--clip", "640x1024", code=2).stderr
+
+
+def test_nothing_is_removed_or_replaced_through_a_link(llama, tokenizer, out, tmp_path):
+    shardflow.convert(llama, out, companion=tokenizer)
+    shutil.rmtree(out / tokenizer.name)
+    (out / tokenizer.name).symlink_to(tokenizer)
+    before, (other, _) = snapshot(tokenizer), save_tokenizer(tmp_path / "other", CV, seed=1)
+    with pytest.raises(shardflow.RequestError, match="is a link, and nothing is changed through one"):
+        shardflow.convert(llama, out, companion=other, overwrite=True)
+    shardflow.convert(llama, out, tp=2, overwrite=True)
+    assert snapshot(tokenizer) == before
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda f, out: (f / "assets").symlink_to(f.parent), "assets: a link to a folder"),
+        (lambda f, out: (f / "gone").symlink_to("absent"), "gone: a link that leads nowhere"),
+        (lambda f, out: os.mkfifo(f / "pipe"), "pipe: a pipe or a device"),
+        (lambda f, out: (f / "caf\udcff").touch(), "cannot be a name in a release"),
+        (
+            lambda f, out: (f / "model.pt").write_text("version https://git-lfs"),
+            "model.pt: this is a Git LFS pointer",
+        ),
+        (
+            lambda f, out: (out / f.name / "encoder.jit" / "inner").mkdir(parents=True),
+            "encoder.jit is a folder",
+        ),
+        (
+            lambda f, out: save({}, out / f.name / "image_mean_std.pt"),
+            "would be taken for part of this tokenizer",
+        ),
+        (lambda f, out: out.symlink_to(f), "holds the destination"),
+    ],
+)
+def test_what_could_not_be_published_whole_is_refused_up_front(llama, tokenizer, out, prepare, message):
+    prepare(tokenizer, out)
+    with pytest.raises(shardflow.RequestError, match=message):
+        shardflow.convert(llama, out, companion=tokenizer, overwrite=True)
+
+
+def test_a_tokenizer_is_checked_also_inside_a_folder_and_behind_a_link(cosmos, tmp_path, out):
+    folder, _ = save_tokenizer(tmp_path / "all", DV)
+    (tmp_path / "link").symlink_to(folder)
+    for companion in (folder.parent, tmp_path / "link"):
+        with pytest.raises(shardflow.RequestError, match="has 64,000 codes"):
+            shardflow.convert(cosmos, out, companion=companion)
+
+
+def test_a_companion_that_two_releases_share_can_be_restored_but_not_replaced(cosmos, tmp_path, out):
+    (notes := tmp_path / "notes.txt").write_text("first")
+    for name in "ab":
+        shardflow.convert(cosmos, out, name=name, companion=notes)
+    flip_bit(out / "notes.txt", 0)
+    shardflow.convert(cosmos, out, name="a", companion=notes, overwrite=True)
+    shardflow.verify(out)
+    (out / "notes.txt").unlink()
+    notes.write_text("other")
+    with pytest.raises(shardflow.RequestError, match="would change under another release"):
+        shardflow.convert(cosmos, out, name="c", companion=notes)

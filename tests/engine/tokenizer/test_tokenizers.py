@@ -105,8 +105,7 @@ def test_encoding_and_decoding_equal_the_network_that_was_traced(tmp_path, model
 
 def test_misuse_is_named(tmp_path):
     folder, _ = save_tokenizer(tmp_path, CV)
-    tokenizer = load_tokenizer(folder, device="cpu", dtype=torch.bfloat16)
-    assert tokenizer.encode(clip())[0].dtype == torch.bfloat16
+    tokenizer, (discrete, _) = load_tokenizer(folder, device="cpu"), save_tokenizer(tmp_path, "DV4x8x8-360p")
     renamed = shutil.copytree(folder, tmp_path / "CV4x8x8-360p")
     for misuse, message in (
         (
@@ -115,12 +114,32 @@ def test_misuse_is_named(tmp_path):
         ),
         (lambda: load_tokenizer(folder, False, True).encode(clip()), "encoder was not loaded"),
         (lambda: tokenizer.encode(clip()[0]), r"floats of \[B, 3, T, H, W\]"),
+        (lambda: tokenizer.encode(clip(10)), "1 frame more than a multiple of 8, not 10"),
+        (lambda: load_tokenizer(folder, dtype="bfloat16").encode(clip()), "its own dtype or a wider one"),
+        (lambda: load_tokenizer(folder, device="gpu"), "device: expected auto"),
+        (
+            lambda: load_tokenizer(discrete, False, True).decode(torch.full((1, 1, 2, 2), 64000)),
+            "codes 0 to 63,999",
+        ),
         (lambda: tokenizer.encode(clip(height=30)), "multiples of 8"),
         (lambda: load_tokenizer(renamed).encode(clip()), "Check the folder's name"),
         (lambda: load_decoder(folder, out_channels=5), "only together with `network`"),
     ):
         with pytest.raises(shardflow.RequestError, match=message):
             misuse()
+
+
+def test_an_archive_in_bfloat16_runs_in_float32_and_lends_its_dtype_to_a_native_decoder(tmp_path):
+    folder, network = save_tokenizer(tmp_path, CV, dtype=torch.bfloat16)
+    (latent,) = load_tokenizer(folder, device="cpu").encode(clip())
+    assert load_decoder(folder, Network)[0](latent).dtype == latent.dtype == torch.bfloat16
+    (wide,) = load_tokenizer(folder, device="cpu", dtype=torch.float32).encode(clip())
+    assert torch.equal(wide, network.float().encoder_jit()(clip())[0])
+
+
+def test_an_override_that_the_released_buffers_undo_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="whatever the config says: inv_quant.levels"):
+        load_decoder(save_tokenizer(tmp_path, "DV4x8x8-360p")[0], Network, levels=[5, 5, 5, 8, 8, 8])
 
 
 def test_a_damaged_archive_is_not_run(tmp_path):

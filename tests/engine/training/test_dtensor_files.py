@@ -99,3 +99,16 @@ def test_a_mutated_dtensor_gives_a_result_or_our_own_error(saved, tmp_path, chan
     files = {path.name: path.read_bytes() for path in (saved / "script").iterdir()}
     mutated = rezipped(files["weights.1.pth"], lambda data: with_other_opcodes(data, changes))
     survives(tmp_path, files | {"weights.1.pth": mutated})
+
+
+def test_the_epochs_of_a_one_gpu_job_are_no_ranks(saved):
+    assert shardflow.load(saved / "epochs" / "epoch_2.pt", replicas="first")["w"].tolist() == [2, 2]
+    with pytest.raises(shardflow.RequestError, match="holds 4 checkpoints"):
+        shardflow.load(saved / "epochs")
+
+
+def test_compare_lists_the_state_that_it_did_not_compare(saved):
+    unread = {key.source for key in shardflow.compare(saved / "verl-fsdp4", saved / "verl-hsdp").not_compared}
+    assert "optim_world_size_4_rank_3.pt" in unread
+    (position,) = shardflow.compare(saved / "positions", saved / "positions").not_compared
+    assert "differs between ranks" in position.rule

@@ -124,3 +124,22 @@ def test_the_planner_never_guesses(tmp_path):
     }
     dcp.load(fused, checkpoint_id=tmp_path, planner=shardflow.RenameLoadPlanner(allow_partial_load=True))
     assert not any(tensor.any() for tensor in fused.values())
+
+
+def test_a_container_is_not_taken_for_a_module_of_the_same_name(tmp_path):
+    saved = {"w": distinct("outer", (2,)), "model.w": distinct("inner", (2,))}
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(
+        {"model": (weights := blank(saved))}, checkpoint_id=tmp_path, planner=shardflow.RenameLoadPlanner()
+    )
+    assert_same(weights, saved)
+
+
+def test_an_optimizers_groups_name_the_current_parameters(tmp_path):
+    def optimizer(name):
+        return {"state": {name: {"step": torch.ones(1)}}, "param_groups": [{"params": ["a", name]}]}
+
+    dcp.save({"optim": optimizer("layers.0.mlp.up_projs")}, checkpoint_id=tmp_path)
+    state = {"optim": optimizer("layers.0.mlp.experts.up_projs")}
+    dcp.load(state, checkpoint_id=tmp_path, planner=shardflow.RenameLoadPlanner())
+    assert state["optim"]["param_groups"] == [{"params": ["a", "layers.0.mlp.experts.up_projs"]}]

@@ -226,3 +226,28 @@ def test_a_sweep_waits_for_metadata_and_for_all_ranks(saved, runs, out, look):  
     for standing in look.backlog.standings[1::2]:
         shardflow.convert(*look.backlog.urls(standing.checkpoint))
     assert list(look().values())[1::2] == ["already-published"] * 2
+
+
+def test_the_outer_object_of_torchs_tutorial_is_opened(tmp_path):
+    dcp.save(
+        {"app": {"model": {"w": ODD["six"]}, "optim": {"state": {"w": ODD["five"]}}}}, checkpoint_id=tmp_path
+    )
+    assert_same(shardflow.load(tmp_path), {"w": ODD["six"]})
+    assert_same(shardflow.load(tmp_path, select="app.model"), {"w": ODD["six"]})
+
+
+def test_each_rank_of_a_save_without_collectives_needs_its_metadata(saved, tmp_path):
+    folder = shutil.copytree(saved / "dcp-uncoordinated", tmp_path / "dcp")
+    with pytest.raises(shardflow.RequestError, match="the ranks saved different values"):
+        shardflow.convert(folder, tmp_path / "out", default_remap=False)
+    (folder / "__3.metadata").unlink()
+    with pytest.raises(shardflow.RequestError, match="rank 3 is missing"):
+        shardflow.load(folder)
+    shutil.copy(saved / "dcp-odd" / ".metadata", folder)
+    with pytest.raises(shardflow.RequestError, match="the metadata of two saves"):
+        shardflow.load(folder)
+
+
+def test_another_programs_metadata_is_no_checkpoint(cosmos):
+    (cosmos.parent / ".metadata").write_text("{}")
+    assert shardflow.inspect(cosmos.parent).source.format == "torch"

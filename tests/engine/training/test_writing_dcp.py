@@ -80,6 +80,10 @@ def test_a_tied_table_is_there_under_both_names(tmp_path, out):
     expected = llama(tie_word_embeddings=True).state_dict()
     dcp.load(state := {key: torch.zeros_like(value) for key, value in expected.items()}, checkpoint_id=out)
     assert_same(state, expected)
+    assert shardflow.compare(
+        tmp_path / "tied",
+        out,
+    ).equal
 
 
 def test_without_the_default_remap_a_whole_training_state_moves_to_another_mesh(saved, out, tmp_path):
@@ -150,3 +154,24 @@ def test_a_mesh_that_cannot_be_is_refused(tmp_path, out, options, message):
 def test_ranks_that_are_fused_one_by_one_are_no_chunks(cosmos, out):
     with pytest.raises(shardflow.RequestError, match="fc1_weight: fused rank by rank"):
         shardflow.convert(cosmos, out, layout="cosmos-te", format="dcp", tp=2)
+
+
+def test_a_resharded_training_state_keeps_its_nesting(saved, out, tmp_path):
+    shardflow.convert(saved / "dcp-fsdp4", out, dp_shard=2, default_remap=False)
+    assert_same(
+        read(shardflow.convert(out, tmp_path / "export", format="torch").dest + "/model.pt"),
+        llama().state_dict(),
+    )
+    dcp_to_torch_save(out, tmp_path / "nested.pt")
+    assert read(tmp_path / "nested.pt")["optimizer"]["param_groups"] == [{"lr": 0.25}]
+
+
+def test_a_rotten_entry_that_is_no_tensor_is_not_carried_over(tmp_path, out):
+    dcp.save({"w": torch.ones(2), "name": "hello"}, checkpoint_id=(source := tmp_path / "source"))
+    flip_bit(source / "__0_0.distcp", (source / "__0_0.distcp").read_bytes().index(b"hello"))
+    for use in (
+        lambda: shardflow.convert(source, out, default_remap=False),
+        lambda: shardflow.compare(source, source),
+    ):
+        with pytest.raises(shardflow.RequestError, match=r"cannot read name in .* fails its CRC"):
+            use()
