@@ -12,19 +12,19 @@ from prefect.variables import Variable
 NEWEST_RELEASE = DeploymentEventTrigger(
     expect={"shardflow.release.published"},
     match={"shardflow.newest": "true", "shardflow.step": "!"},  # any step but the empty one
-    parameters={name: f"{{{{ event.payload.{name} }}}}" for name in ("dest", "run", "step")},
+    parameters={name: f"{{{{ event.payload.{name} }}}}" for name in ("dest", "run", "epoch", "step")},
 )
 
 
 @flow(log_prints=True)
-def roll_out(dest: str, run: str, step: int) -> None:
+def roll_out(dest: str, run: str, epoch: int, step: int) -> None:
     """Runs can start out of order, or be retried much later, so the step that is live is remembered."""
     live = f"rollout-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
-    if step <= Variable.get(live, default=-1):
+    if [epoch, step] <= Variable.get(live, default=[]):
         print(f"step {step} is not newer than the live one")
         return
     print(f"rolling out {dest}")
-    Variable.set(live, step, overwrite=True)
+    Variable.set(live, [epoch, step], overwrite=True)
 
 
 if __name__ == "__main__":

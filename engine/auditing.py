@@ -13,9 +13,12 @@ from shardflow.progress import Progress, Silent
 from shardflow.recipe import Recipe
 from shardflow.results import Audit, Audited
 from shardflow.storage.folder import Folder, Stat
+from shardflow.storage.journal import journal_names
 from shardflow.storage.locate import locate_folder
 from shardflow.storage.urls import scrub
 from shardflow.wording import collapse
+
+_WEIGHTS = (".pt", ".bin", ".safetensors", ".distcp")
 
 
 @dataclass
@@ -39,11 +42,15 @@ def audit_releases(request: Recipe, progress: Progress) -> Audit:
     if not folders and not tree.unreadable:
         raise RequestError(f"there is no release below {root.url}")
     sizes = dict.fromkeys(folders, 0)
-    for path, files in tree.folders.items():  # a folder without a manifest may be a companion's
+    unlisted = []
+    for inner, files in sorted(tree.folders.items()):  # a folder without a manifest may be a companion's
+        path = inner
         while path and path not in sizes:
             path = posixpath.dirname(path)
         if path in sizes:
             sizes[path] += sum(stat.size for stat in files.values())
+        elif any(name.endswith(_WEIGHTS) for name in files) and not journal_names(files):
+            unlisted.append(root.url_of(inner))
     overall = _Overall(progress, sum(sizes.values()))
     releases = [
         Audited(manifest=root.url_of(path), files=0, bytes=0, problems=(f"cannot be listed: {why}",))
@@ -57,7 +64,7 @@ def audit_releases(request: Recipe, progress: Progress) -> Audit:
             overall.done += releases[-1].bytes
         overall.done = finished
     overall.advance("audit", 0, 0)
-    return Audit(prefix=root.url, releases=tuple(releases))
+    return Audit(prefix=root.url, releases=tuple(releases), unlisted=tuple(unlisted))
 
 
 def _audit(folder: Folder, name: str, listed: Stat, memory: int, progress: Progress) -> Audited:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardflow.errors import RequestError
 from shardflow.identify import Identity, key_pattern
-from shardflow.index import DIFFERS_BY_RANK, Rank, Tensor
+from shardflow.index import Rank, Tensor
 from shardflow.key_rules import is_adapter, matches
 from shardflow.keymap import Arrangement, Weight, extra_row
 from shardflow.layouts.table import COPY, Layout, Row
@@ -18,7 +17,7 @@ from shardflow.remap import Remapped
 from shardflow.wording import Problem, some
 
 _INNER_MODULE = re.compile(r"(?<!^model)(?<!^state_dict)(?<!^module)\.module\.")
-_TIED = "dropped: tied to"
+TIED = "dropped: tied to"
 _Entry = tuple[Row, dict[str, tuple[Axis, ...]]]
 
 
@@ -117,67 +116,6 @@ def bind(identity: Identity, remapped: Remapped, recipe: Recipe, recorded: dict[
     return Bound(identity, remapped, arrangement, tuple(unknown), problems, warnings)
 
 
-def with_tied_head(bound: Bound) -> Bound:
-    """For a consumer that asks for a tied table under both its names."""
-    model, arrangement = bound.identity.model, bound.arrangement
-    embedding = next((row for row in arrangement.rows if row.parts == ("embedding",)), None)
-    if model is None or not model.tied or embedding is None or "head" in arrangement.weights:
-        return bound
-    head = next(row for row, _ in table(arrangement.layout, model) if row.parts == ("head",))
-    tensors = [rank[embedding.key] for rank in bound.remapped.ranks]
-    origin = next((key for key, why in bound.remapped.left_out.items() if why.startswith(_TIED)), None)
-    return _with_rows(
-        bound,
-        [(head, arrangement.weights["embedding"], tensors, origin or bound.remapped.origins[embedding.key])],
-    )
-
-
-def with_pickled_entries(bound: Bound) -> Bound:
-    """The entries of a DCP that are no tensors, as bytes to be carried over. Opening one checks its CRCs."""
-    differing = {(): DIFFERS_BY_RANK}
-    pickled = {key: (origin, value) for key, (origin, value) in bound.remapped.values.items() if value.stored}
-    if unequal := [
-        (key, "") for key, (_, value) in pickled.items() if value.unfold and value.unfold() == differing
-    ]:
-        raise RequestError(
-            "the ranks saved different values, and a mesh has room for one",
-            unequal,
-            "Leave them out with --drop.",
-        )
-    return _with_rows(
-        bound,
-        [
-            (
-                extra_row(key, COPY),
-                Weight(_own_axes(value.stored, COPY, 1), value.stored.dtype),
-                [value.stored],
-                origin,
-            )
-            for key, (origin, value) in pickled.items()
-            if value.stored is not None and key not in bound.remapped.origins
-        ],
-    )
-
-
-def _with_rows(bound: Bound, added: list[tuple[Row, Weight, list[Tensor], str]]) -> Bound:
-    """Each with its tensor on every rank, and its name in the source."""
-    keys, before = bound.remapped, bound.arrangement
-    origins = {row.key: origin for row, _, _, origin in added}
-    restored = set(origins.values())
-    remapped = replace(
-        keys,
-        ranks=[
-            rank | {row.key: each[number] for row, _, each, _ in added}
-            for number, rank in enumerate(keys.ranks)
-        ],
-        origins=keys.origins | origins,
-        left_out={key: why for key, why in keys.left_out.items() if key not in restored},
-    )
-    weights = before.weights | {row.parts[0]: weight for row, weight, _, _ in added}
-    rows = (*before.rows, *(row for row, _, _, _ in added))
-    return replace(bound, remapped=remapped, arrangement=replace(before, rows=rows, weights=weights))
-
-
 def uneven(arrangement: Arrangement, row: Row, tp: int) -> str | None:
     """Why a row cannot be split `tp` ways, if it cannot."""
     if row.split is not None and not row.padded:
@@ -253,5 +191,5 @@ def _settle_tie(remapped: Remapped, model: Model, known: dict[str, _Entry]) -> R
         return remapped if embedding in remapped.dropped else _rename(remapped, {head: embedding})
     if any(rank[head] != rank[embedding] for rank in remapped.ranks):
         return remapped
-    left_out = remapped.left_out | {remapped.origins[head]: f"{_TIED} {embedding}"}
+    left_out = remapped.left_out | {remapped.origins[head]: f"{TIED} {embedding}"}
     return replace(_rename(remapped, {head: None}), left_out=left_out)

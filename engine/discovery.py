@@ -1,53 +1,27 @@
-"""Which files make up the checkpoint at a URL. Decided from names, never from what is merely nearby."""
+"""Which files make up the checkpoint at a URL. Never decided from what is merely nearby."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from shardflow.candidates import (
+    RANK_STATE,
+    TRANSFORMERS_ORDER,
+    Candidate,
+    Kind,
+    candidates,
+    has_placeholder,
+    one_form_each,
+    stem,
+)
 from shardflow.configs import parse_json
 from shardflow.errors import IncompleteError, RequestError
 from shardflow.formats.dcp_reader import DATA_FILE, METADATA, RANK_METADATA
-from shardflow.layouts import LAYOUTS, RANK_PATTERNS
-from shardflow.layouts.names import INDEX_SUFFIX, PART, WORLD_RANK, part_names
+from shardflow.layouts.names import INDEX_SUFFIX, PART, part_names
 from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.storage.folder import Folder, is_hidden, is_plain_name
 from shardflow.wording import count, number_ranges, some, suggestion
-
-_WEIGHTS = re.compile(r".+\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?")
-_RANK_STATE = re.compile(r"(?P<name>.+)_(optim|scheduler)_mp_(?P<rank>[0-9]{1,6})\.pt")
-_TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
-)
-_TRANSFORMERS_ORDER = [
-    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
-]
-
-
-Kind = Literal["files", "dtensors", "dcp"]
-
-
-@dataclass
-class Candidate:
-    """One checkpoint among a folder's files: a single file, parts with an index, or ranks."""
-
-    name: str
-    label: str
-    """What a user would point at: the file, the index, or the first rank."""
-    members: dict[int, str] = field(default_factory=dict)
-    """Files by rank, or by part."""
-    kind: Kind = "files"
-    sharded: bool = False
-    stated_count: int | None = None
-    """The number of ranks or parts, where the names tell it."""
-    beside: list[str] = field(default_factory=list)
-    """The ranks that are read instead if the file holds no weights."""
-
-    def files(self) -> list[str]:
-        return [self.members[number] for number in sorted(self.members)] or [self.label]
 
 
 @dataclass(frozen=True)
@@ -61,43 +35,9 @@ class Found:
     kind: Kind = "files"
     """For the other kinds, `ranks` holds the files that make up one index: the ranks', or DCP's metadata."""
     weight_map: dict[str, str] | None = None
-    companion: str | None = None
+    beside: str | None = None
     """The index, or the weightless file beside the ranks."""
     ignored: tuple[str, ...] = ()
-
-
-def stem(file: str) -> str:
-    return re.sub(r"\.[A-Za-z][A-Za-z0-9]*$", "", file.removesuffix(INDEX_SUFFIX)).lstrip(".") or "model"
-
-
-def candidates(files: Iterable[str]) -> list[Candidate]:
-    found: dict[object, Candidate] = {}
-    for file in sorted(files):
-        if file == METADATA or RANK_METADATA.fullmatch(file) or file.endswith(".distcp"):
-            members = found.setdefault(METADATA, Candidate("model", METADATA, kind="dcp")).members
-            members[len(members)] = file
-            continue
-        if file.startswith(".") or _RANK_STATE.fullmatch(file):
-            continue
-        if match := WORLD_RANK.fullmatch(file):
-            world = int(match["world"])
-            key: object = (match["name"], world, match["suffix"])
-            ranks = found.setdefault(key, Candidate(match["name"], file, kind="dtensors", stated_count=world))
-            ranks.members[int(match["rank"])] = file
-        elif match := next(filter(None, (pattern.fullmatch(file) for pattern in RANK_PATTERNS)), None):
-            tp = int(match["tp"]) if "tp" in match.groupdict() else None
-            key = (match.re, match["name"], tp, file.rpartition(".")[2])
-            ranks = found.setdefault(key, Candidate(match["name"], file, sharded=True, stated_count=tp))
-            if (other := ranks.members.setdefault(int(match["rank"]), file)) != file:
-                raise RequestError(f"{other} and {file} both claim to be rank {int(match['rank'])}")
-        elif match := PART.fullmatch(file):
-            index = match["name"] + match["suffix"] + INDEX_SUFFIX
-            found.setdefault(index, Candidate(match["name"], index)).members[len(found[index].members)] = file
-        elif _WEIGHTS.fullmatch(file):
-            found.setdefault(file, Candidate(stem(file), file))
-    if METADATA in found and found[METADATA].files() == [METADATA] and len(found) > 1:
-        del found[METADATA]  # some other program's
-    return [c for c in found.values() if not _TRAINER_STATE.fullmatch(c.label)] or list(found.values())
 
 
 def discover(
@@ -111,7 +51,7 @@ def discover(
     """`target` is the name that the user gave in the folder, if any. A stated `tp` asks for the ranks.
     `world_of` tells how many ranks the DTensors in a file were spread over, or 0."""
     everything = candidates(files)
-    if target is not None or not any(c.label in _TRANSFORMERS_ORDER or c.kind != "files" for c in everything):
+    if target is not None or not any(c.label in TRANSFORMERS_ORDER or c.kind != "files" for c in everything):
         everything = _with_shards_grouped(everything, files, target, world_of)
     chosen = _choose(folder, everything) if target is None else _named(folder, files, everything, target)
     if chosen.kind != "files":
@@ -122,9 +62,9 @@ def discover(
         return _chunks(folder, chosen, _others(everything, chosen, target))
     if chosen.sharded:
         stub = f"{chosen.name}.pt"
-        beside = stub if stub in files and _has_placeholder(chosen) and not holds_weights(stub) else None
+        beside = stub if stub in files and has_placeholder(chosen) and not holds_weights(stub) else None
         return _ranks(folder, chosen, files, beside, tp, _others(everything, chosen, target))
-    twin = next((c for c in everything if _has_placeholder(c) and c.name == chosen.name), None)
+    twin = next((c for c in everything if has_placeholder(c) and c.name == chosen.name), None)
     if twin is not None and not chosen.label.endswith((".safetensors", INDEX_SUFFIX)):
         weightless = chosen.label in files and not holds_weights(chosen.label)
         if weightless or tp is not None or chosen.label not in files:
@@ -179,47 +119,12 @@ def _dcp_metadata(url: str, files: list[str]) -> list[str]:
     return list(own.values()) or [METADATA]
 
 
-def state_files(files: list[str], name: str) -> list[str]:
-    """What a trainer saved beside the checkpoint of this name."""
-    ranks = (match[0] for match in map(_RANK_STATE.fullmatch, files) if match and match["name"] == name)
-    return sorted({*ranks, *filter(_TRAINER_STATE.fullmatch, files)})
-
-
-def _has_placeholder(candidate: Candidate) -> bool:
-    """Such ranks and NAME.pt are one checkpoint."""
-    namings = (layout.naming for layout in LAYOUTS.values())
-    return any(naming.placeholder and naming.pattern.fullmatch(candidate.label) for naming in namings)
-
-
 def _others(everything: list[Candidate], chosen: Candidate, target: str | None) -> tuple[str, ...]:
     return () if target else tuple(file for c in everything if c is not chosen for file in c.files())
 
 
-def distinct_checkpoints(files: Iterable[str], stands_apart: Callable[[str], bool]) -> list[Candidate]:
-    """A folder's checkpoints, each in one form only. Beside transformers' own weights, others are taken
-    for copies, except those whose name `stands_apart`."""
-    return _distinct(candidates(files), stands_apart)
-
-
-def _distinct(everything: list[Candidate], stands_apart: Callable[[str], bool]) -> list[Candidate]:
-    by_label = {candidate.label: candidate for candidate in everything}
-    forms: dict[str, list[Candidate]] = defaultdict(list)
-    for candidate in everything:
-        if _has_placeholder(candidate) and (single := by_label.get(f"{candidate.name}.pt")):
-            single.beside = candidate.files()
-        else:
-            forms[candidate.name].append(candidate)
-    distinct = []
-    for same in forms.values():
-        safe = [c for c in same if ".safetensors" in c.label]
-        distinct += safe if safe and not any(c.sharded for c in same) else same
-    if preferred := [by_label[label] for label in _TRANSFORMERS_ORDER if label in by_label]:
-        return [preferred[0], *(candidate for candidate in distinct if stands_apart(candidate.name))]
-    return distinct
-
-
 def _choose(folder: Folder, everything: list[Candidate]) -> Candidate:
-    distinct = _distinct(everything, lambda name: False)
+    distinct = one_form_each(everything, lambda name: False)
     if not distinct:
         advice = "Looked for DCP, .safetensors, .pt, .pth, .bin and .ckpt. Name a file to read any other."
         if inner := sorted(name for name in folder.children() if not is_hidden(name)):
@@ -237,7 +142,7 @@ def _named(folder: Folder, files: list[str], everything: list[Candidate], target
     for candidate in everything:
         if target == candidate.label or target in candidate.members.values():
             return candidate
-    if target in files or any(_has_placeholder(c) and f"{c.name}.pt" == target for c in everything):
+    if target in files or any(has_placeholder(c) and f"{c.name}.pt" == target for c in everything):
         return Candidate(stem(target), target)
     raise RequestError(f"{folder.url_of(target)} does not exist{suggestion(target, files)}")
 
@@ -253,12 +158,12 @@ def _ranks(
     if tp and ranks.stated_count and tp != ranks.stated_count:
         raise RequestError(f"{folder.url_of(ranks.label)} is one of {ranks.stated_count} ranks, not of {tp}")
     # Optimizer files show ranks that must exist. They cannot show that there are no more.
-    states = [int(m["rank"]) for m in map(_RANK_STATE.fullmatch, files) if m and m["name"] == ranks.name]
+    states = [int(m["rank"]) for m in map(RANK_STATE.fullmatch, files) if m and m["name"] == ranks.name]
     stated = ranks.stated_count or tp
     expected = stated or max([*ranks.members, *states]) + 1
     members = [[file] for file in ranks.files()]
     numbering = sorted(ranks.members), expected
-    return Found(ranks.name, members, numbering, stated is not None, companion=beside, ignored=ignored)
+    return Found(ranks.name, members, numbering, stated is not None, beside=beside, ignored=ignored)
 
 
 def check_ranks(url: str, present: list[int], expected: int, witness: str = "") -> None:
@@ -298,4 +203,4 @@ def _parts(folder: Folder, chosen: Candidate, files: list[str], ignored: tuple[s
         raise IncompleteError(f"{folder.url_of(chosen.name)} is not complete", missing)
     left = sorted({*ignored, *chosen.members.values()} - set(parts))
     index = chosen.label if weight_map else None
-    return Found(chosen.name, [parts], weight_map=weight_map, companion=index, ignored=tuple(left))
+    return Found(chosen.name, [parts], weight_map=weight_map, beside=index, ignored=tuple(left))

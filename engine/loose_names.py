@@ -12,6 +12,10 @@ _STATE = re.compile(
 _RANK = re.compile(
     r"(?i)[-_.]?(?<![a-z])(?:(?:mp_|tp_?|pp_?)?rank|shard|consolidated)[-_.]?([0-9]{1,6})(?:[-_]of[-_][0-9]+)?"
 )
+_SHARE = re.compile(
+    r"(?i)(?<![a-z])(?:(?<!lora[-_])(?:[tpmd]p_?)?rank|shard)[-_.]?[0-9]|consolidated\.[0-9]|^layer_[0-9]+-model_"
+)
+_AXIS = re.compile(r"(?i)[-_.]?(?<![a-z])[tpm]p[-_]?([0-9]{1,6})")
 _LAST_NUMBER = re.compile(r"[-_.]?([0-9]{1,6})(?:[-_]of[-_][0-9]+)?(?=[^0-9]*$)")
 
 
@@ -21,16 +25,17 @@ def is_state_file(stem: str) -> bool:
 
 
 def is_rank_name(name: str) -> bool:
-    return _RANK.search(name) is not None
+    return bool(_RANK.search(name) or _AXIS.search(name))
 
 
-def is_rank_folder(name: str) -> bool:
-    return name.startswith("mp_rank_") or _RANK.fullmatch(name) is not None
+def names_a_share(folder: str, file: str) -> bool:
+    """Whether a file that is read by itself is, by its own or its folder's name, only part of a model."""
+    return "_world_size_1_" not in file and any(map(_SHARE.search, (folder.rpartition("/")[2], file)))
 
 
 def numbered_siblings(file: str, files: Iterable[str]) -> tuple[str, dict[int, str]] | None:
     """The stem that the files share, and each by its number: the one after `rank`, or else the last."""
-    if (match := _RANK.search(file) or _LAST_NUMBER.search(file)) is None:
+    if (match := _RANK.search(file) or _AXIS.search(file) or _LAST_NUMBER.search(file)) is None:
         return None
     pattern = re.compile(re.escape(file[: match.start(1)]) + "([0-9]{1,6})" + re.escape(file[match.end(1) :]))
     members = {int(found[1]): found[0] for found in map(pattern.fullmatch, files) if found}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
+from shardflow.candidates import stem
 from shardflow.configs import parse_json
-from shardflow.discovery import stem
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK, part_names
 from shardflow.manifest import SUFFIX, read_manifest

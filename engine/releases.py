@@ -6,8 +6,8 @@ import contextlib
 from dataclasses import replace
 
 from shardflow import stages
+from shardflow.candidates import stem
 from shardflow.checksums import checksum_problems
-from shardflow.discovery import stem
 from shardflow.errors import RequestError, VerificationError, storage_errors
 from shardflow.job import Job
 from shardflow.layouts import LAYOUTS

@@ -142,7 +142,7 @@ class Comparison(Record):
     seconds: float
 
 
-Outcome = Literal["published", "already-published", "planned", "waiting", "older", "failed"]
+Outcome = Literal["published", "already-published", "planned", "waiting", "older", "passed-over", "failed"]
 
 
 class Swept(Record):
@@ -172,3 +172,5 @@ class Audited(Record):
 class Audit(Record):
     prefix: str
     releases: tuple[Audited, ...]
+    unlisted: tuple[str, ...]
+    """Folders with weights but no manifest: sources, or releases that have lost theirs."""

@@ -7,7 +7,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from shardflow.discovery import Found, candidates, check_ranks, discover, state_files
+from shardflow.candidates import candidates, state_files
+from shardflow.discovery import Found, check_ranks, discover
 from shardflow.dtensors import assemble, holds_shards, least_world
 from shardflow.errors import IncompleteError, RequestError, ShardflowError
 from shardflow.formats import DCP, dcp_reader, read_index
@@ -144,7 +145,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     if unread and found.kind == "dtensors" and not is_state_file(found.name):
         warnings.append(_WEIGHTS_ONLY.format(some(unread, 2)))
     description = describe(folder, files, recipe, found.kind != "files")
-    belonging = filter(None, [*names, found.companion, manifest_name, *filter(is_sidecar, files)])
+    belonging = filter(None, [*names, found.beside, manifest_name, *filter(is_sidecar, files)])
     return Source(
         url=url,
         name=found.name,
@@ -192,11 +193,7 @@ def _read_ranks(
 ) -> tuple[list[Index], bool]:
     """And whether a record of ours vouches for their number."""
     problems = headers.problems([name for rank in found.ranks for name in rank])
-    stub = (
-        found.companion
-        if found.numbering and found.companion and headers.listing[found.companion].size
-        else None
-    )
+    stub = found.beside if found.numbering and found.beside and headers.listing[found.beside].size else None
     try:
         vouched = _check_count(url, found, manifest, headers.read(stub)[1] if stub else {})
         if manifest is not None:
@@ -226,7 +223,7 @@ def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder:
     if manifest is not None:
         check_ranks(url, present, manifest.mesh.tp, " by its manifest")
     elif isinstance(recorded, Value) and isinstance(recorded.content, int):
-        check_ranks(url, present, recorded.content, f" by {found.companion}")
+        check_ranks(url, present, recorded.content, f" by {found.beside}")
     else:
         return False
     return True
@@ -270,5 +267,5 @@ def _join(parts: dict[str, Index], found: Found, problems: list[Problem]) -> Ind
         joined |= index
     for key, name in (found.weight_map or {}).items():
         if homes.get(key) != name:
-            problems.append((key, f"{found.companion} places it in {name}, which does not hold it"))
+            problems.append((key, f"{found.beside} places it in {name}, which does not hold it"))
     return joined

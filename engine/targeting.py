@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from shardflow.binding import Bound, table, uneven, with_pickled_entries, with_tied_head
+from shardflow.additions import with_pickled_entries, with_tied_head
+from shardflow.binding import Bound, table, uneven
 from shardflow.chunks import needs_joining
 from shardflow.dtypes import DTYPES
 from shardflow.errors import RequestError

@@ -66,12 +66,7 @@ def timetable(
             name: v for name, v in each[0].items() if all(other.get(name) == v for other in each)
         }
         if given[flow] and not schedules[flow]:
-            _check(
-                flow,
-                {"source": ".", "dest": "."} | defaults[flow]
-                if flow == "sweep"
-                else {"prefix": "."} | defaults[flow],
-            )
+            _check(flow, defaults[flow], otherwise=".")  # the form will ask for what is still needed
     return Timetable(schedules, defaults)
 
 
@@ -108,7 +103,7 @@ def _flag_parameters(flags: Sequence[str]) -> dict[str, dict[str, Any]]:
 def _schedule(
     flow: str, number: int, entry: dict[str, Any], flags: dict[str, Any]
 ) -> DeploymentScheduleCreate:
-    headline = f"schedule {number} of {flow} is not valid"
+    headline = f"cannot use schedule {number} of {flow}"
     problems = [f"{name}: unknown field{suggestion(name, _FIELDS)}" for name in entry if name not in _FIELDS]
     kinds = [kind for kind in _KINDS if entry.get(kind) is not None]
     if problems or len(kinds) != 1:
@@ -116,34 +111,24 @@ def _schedule(
     parameters = _typed(flow, entry.get("parameters", {})) | _typed(flow, flags)
     try:
         _check(flow, parameters)
-    except RequestError as error:
-        raise RequestError(
-            headline,
-            error.problems if error.headline.startswith("the request") else [error.headline, *error.problems],
-            error.advice,
-        ) from None
-    when, zone = entry[kinds[0]], entry["timezone"] or "UTC"
-    try:
-        if kinds == ["interval"]:
-            if not (seconds := parse_seconds(when)):
-                raise RequestError(
-                    headline, [f"interval: expected seconds, or a time such as 10m, found {when!r}"]
-                )
-            schedule: Any = IntervalSchedule(interval=timedelta(seconds=seconds), timezone=zone)
-        else:
-            schedule = (
-                CronSchedule(cron=when, timezone=zone)
-                if kinds == ["cron"]
-                else RRuleSchedule(rrule=when, timezone=zone)
-            )
+        schedule = _when(kinds[0], entry[kinds[0]], entry["timezone"] or "UTC")
         slug = f"{SLUG_PREFIX}{entry.get('slug') or number}"
         return DeploymentScheduleCreate(schedule=schedule, parameters=parameters, slug=slug, active=True)
+    except RequestError as error:
+        raise RequestError(headline, [error.headline, *error.problems], error.advice) from None
     except ValidationError as error:
-        faults = [
-            f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')[:120]}"
-            for fault in error.errors()
-        ]
+        faults = [f"{f['loc'][0]}: {f['msg'].removeprefix('Value error, ')[:120]}" for f in error.errors()]
         raise RequestError(headline, faults) from None
+
+
+def _when(kind: str, when: Any, zone: str) -> CronSchedule | IntervalSchedule | RRuleSchedule:
+    if kind == "cron":
+        return CronSchedule(cron=when, timezone=zone)
+    if kind == "rrule":
+        return RRuleSchedule(rrule=when, timezone=zone)
+    if not (seconds := parse_seconds(when)):
+        raise RequestError(f"interval: expected seconds, or a time such as 10m, found {when!r}")
+    return IntervalSchedule(interval=timedelta(seconds=seconds), timezone=zone)
 
 
 def _typed(flow: str, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -155,18 +140,19 @@ def _typed(flow: str, parameters: dict[str, Any]) -> dict[str, Any]:
         if value in (None, ""):  # most likely a template's variable was not set
             raise RequestError(f"{flow} is given no value for {key}")
         adapter = TypeAdapter(signature[name].annotation)
-        kind = adapter.json_schema().get("type")
-        typed[name] = [value] if kind == "array" and isinstance(value, str) else value
+        if adapter.json_schema().get("type") == "array" and isinstance(value, str):
+            value = [value]
+        typed[name] = (
+            parse_seconds(value) if name == "min_age" and parse_seconds(value) is not None else value
+        )
         with contextlib.suppress(ValidationError):  # the request's own check says it better
-            typed[name] = (
-                parse_seconds(value) or value if name == "min_age" else adapter.validate_python(typed[name])
-            )
+            typed[name] = adapter.validate_python(typed[name])
     return typed
 
 
-def _check(flow: str, parameters: dict[str, Any]) -> None:
+def _check(flow: str, parameters: dict[str, Any], otherwise: str | None = None) -> None:
     """Blocks may be made later, so only their names are looked at."""
     function, check = _FLOWS[flow]
     signature = inspect.signature(function).parameters
-    defaults = {name: p.default for name, p in signature.items() if p.default is not p.empty}
+    defaults = {name: otherwise if p.default is p.empty else p.default for name, p in signature.items()}
     check(defaults | parameters, lambda field, name: dict.fromkeys(block_name(field, name)))

@@ -12,13 +12,14 @@ from shardflow.flows.parameters import short_name, sweep_of
 from shardflow.recipe import Recipe
 from shardflow.results import Conversion, Outcome, Sweep, Swept
 from shardflow.storage.remote_lease import EXPIRY
+from shardflow.storage.urls import scrub
 from shardflow.sweeping.finding import Checkpoint
 from shardflow.sweeping.request import SweepRequest
 from shardflow.sweeping.standing import Backlog
 from shardflow.tasks.reports import sweep_headline, sweep_report
 from shardflow.tasks.running import BusyError, Handle
 from shardflow.tasks.surveys import find
-from shardflow.wording import count, one_line, printable
+from shardflow.wording import count, one_line, printable, some
 
 
 @flow(
@@ -69,11 +70,28 @@ def sweep(
     parameters = dict(locals())
     request = sweep_of(parameters)
     backlog = find(Handle(request))
-    if backlog.passed_over and not backlog.standings:
-        get_run_logger().warning("the glob matches none of %s", count(backlog.passed_over, "checkpoint"))
+    if request.glob and not backlog.standings and (found := len(backlog.finds.checkpoints)):
+        get_run_logger().warning("the glob matches none of %s", count(found, "checkpoint"))
+    if request.latest and (
+        stepless := [s.checkpoint.path for s in backlog.standings if s.checkpoint.position.step is None]
+    ):
+        get_run_logger().warning(
+            "%s", printable(f"latest does not apply where no step is found: {some(stepless)}")
+        )
+    unjudged: dict[Outcome, dict[str, str]] = {
+        "failed": backlog.finds.problems,
+        "passed-over": backlog.finds.passed_over,
+    }
     checkpoints = [
-        Swept(source=backlog.source.url_of(path), dest="", step=None, outcome="failed", detail=why)
-        for path, why in backlog.problems.items()
+        Swept(
+            source=printable(backlog.source.url_of(path)),
+            dest="",
+            step=None,
+            outcome=outcome,
+            detail=printable(why),
+        )
+        for outcome, paths in unjudged.items()
+        for path, why in paths.items()
     ]
     for standing in backlog.standings:
         outcome, detail = standing.outcome, standing.detail
@@ -100,10 +118,12 @@ def _convert(
     }
     recipe: Recipe = request.recipe.model_copy(update=urls)
     # A lease that outlasts its expiry is a living run's, which is doing this very work.
-    with called_by(
-        Caller(recipe, root=backlog.dest.url, patience=1.5 * EXPIRY if backlog.dest.remote else 0)
-    ):
-        ended: object = convert(**recorded | urls, return_state=True).result(raise_on_failure=False)
+    caller = Caller(recipe, root=backlog.dest.url, patience=1.5 * EXPIRY if backlog.dest.remote else 0)
+    try:
+        with called_by(caller):
+            ended: object = convert(**recorded | urls, return_state=True).result(raise_on_failure=False)
+    except Exception as error:  # the subflow could not even be started
+        return "failed", scrub(f"{type(error).__name__}: {error}")
     if isinstance(ended, Conversion):
         return ended.status, ""
     if isinstance(ended, NonFiniteError | RottenError):

@@ -24,5 +24,11 @@ def announce(result: Conversion, place: Succession) -> None:
         "shardflow.tp": str(result.tp),
     }
     payload = result.model_dump(include={"dest", "manifest", "name", "layout", "format", "tp"})
-    payload |= {"source": result.source.url, "run": place.run, "step": place.step, "newest": place.newest}
+    payload |= {
+        "source": result.source.url,
+        "run": place.run,
+        "step": place.step,
+        "epoch": place.epoch,
+        "newest": place.newest,
+    }
     emit_event(PUBLISHED, {name: text[:_LONGEST_LABEL] for name, text in labels.items()}, payload=payload)

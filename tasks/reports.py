@@ -21,6 +21,7 @@ _OUTCOMES: dict[Outcome, str] = {
     "waiting": "waiting",
     "already-published": "already published",
     "older": "older than the latest",
+    "passed-over": "passed over",
 }
 
 
@@ -146,7 +147,7 @@ def sweep_report(result: Sweep) -> str:
             for checkpoint in result.checkpoints
             if checkpoint.outcome == outcome
         ]
-        last = "Why" if outcome in ("failed", "waiting") else "Release"
+        last = "Why" if outcome in ("failed", "waiting", "passed-over") else "Release"
         sections[words.capitalize()] = table(["Checkpoint", "Step", last], rows) if rows else ""
     return document(sweep_headline(result), sections)
 
@@ -155,7 +156,10 @@ def audit_headline(result: Audit) -> str:
     judged = [release for release in result.releases if not release.in_flux]
     if damaged := sum(bool(release.problems) for release in judged):
         return f"{damaged:,} of {count(len(judged), 'release')} failed the audit"
-    return f"{count(len(judged), 'release')} intact, {size_text(sum(release.bytes for release in judged))}"
+    intact = f"{count(len(judged), 'release')} intact, {size_text(sum(release.bytes for release in judged))}"
+    return intact + (
+        f"; no manifest in {count(len(result.unlisted), 'folder')} of weights" if result.unlisted else ""
+    )
 
 
 def audit_report(result: Audit) -> str:
@@ -174,6 +178,11 @@ def audit_report(result: Audit) -> str:
         "Being replaced, so not judged": "\n".join(
             f"- {name(r.manifest)}" for r in result.releases if r.in_flux
         ),
+        "Weights without a manifest, so not checked": table(
+            ["Folder"], [[name(url)] for url in result.unlisted]
+        )
+        if result.unlisted
+        else "",
         "Intact": table(["Release", "Files", "Size"], intact) if intact else "",
     }
     return document(audit_headline(result), sections)

@@ -55,12 +55,39 @@ def measure(
     blocks: list[torch.Tensor], dtypes: list[DType], box: Box, tolerance: Tolerance | None, slab: int
 ) -> Gap:
     """`slab` elements at a time, because the arithmetic is in 64 bits."""
+    usual = tolerance is None and dtypes[0] == dtypes[1] and dtypes[0].castable and dtypes[0].size <= 4
+    if usual and (quick := _quickly(blocks, dtypes[0], box, slab)):
+        return quick
     gap = Gap()
     for inner in tiles(whole(tuple(blocks[0].shape)), slab):
-        place = tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
         a, b = (block[tuple(slice(*side) for side in inner)] for block in blocks)
-        gap += _measure(a, b, dtypes, place, tolerance)
+        gap += _measure(a, b, dtypes, _within(box, inner), tolerance)
     return gap
+
+
+def _quickly(blocks: list[torch.Tensor], dtype: DType, box: Box, slab: int) -> Gap | None:
+    """For the usual case, two steps of one run: the bits decide, and float32 serves for the figures.
+
+    None where values are not finite, or so extreme that their squares would not be."""
+    differing, count, figures = None, 0, []
+    for inner in tiles(whole(tuple(blocks[0].shape)), slab):
+        a, b = (block[tuple(slice(*side) for side in inner)] for block in blocks)
+        count += int(torch.count_nonzero(a ^ b))
+        if count and differing is None:
+            differing = Difference.of(a != b, _within(box, inner))
+        left, right = (side.view(torch_dtype(dtype)).flatten().float() for side in (a, b))
+        delta = left - right
+        figures.append(torch.stack([*torch.aminmax(delta), delta.dot(delta), right.dot(right)]))
+    lowest, highest, distance, norm = torch.stack(figures).double().T
+    largest, squares = float(torch.maximum(-lowest, highest).max()), float(norm.sum())
+    if not (1e-30 < squares < math.inf and (1e-15 < largest < 1e15 or not count)):
+        return None
+    differing = differing and Difference(count, differing.first)
+    return Gap(differing, 0, largest, math.sqrt(distance.sum()), math.sqrt(squares))
+
+
+def _within(box: Box, inner: Box) -> Box:
+    return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def _measure(

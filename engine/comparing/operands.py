@@ -7,7 +7,8 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from shardflow.binding import Bound, bind, with_tied_head
+from shardflow.additions import with_tied_head
+from shardflow.binding import Bound, bind
 from shardflow.chunks import Chunked
 from shardflow.errors import RequestError
 from shardflow.identify import Identity, identify

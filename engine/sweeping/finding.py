@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from shardflow.discovery import Candidate, distinct_checkpoints
+from shardflow.candidates import Candidate, candidates, one_form_each
 from shardflow.errors import RequestError
 from shardflow.key_rules import is_training_state, matches
 from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
@@ -18,10 +18,9 @@ from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
 from shardflow.tokenizer.archives import is_tokenizer
 
-_UNFINISHED_FOLDER = re.compile(
-    r"(?i)tmp[-_.](checkpoint|ckpt|step|iter).*|.*[-_.](tmp|temp|partial|unfinished)"
-)
+_TEMPORARY = re.compile(r"(?i)[._]?te?mp|tmp[-_.].*|.*[-_.](tmp|temp|partial|unfinished)")
 _STATE_FOLDERS = ("trainer", "dataloader")
+_ALIAS = re.compile(r"(?i)(.*[-_])?(last|latest|best)([-_].*)?")
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Checkpoint:
     """The weights."""
     modified: float | None
     """When it, or anything that is saved with it, last changed."""
+    described: float | None
+    """When its sidecars did, if they are its alone."""
 
     @property
     def path(self) -> str:
@@ -48,24 +49,56 @@ class Checkpoint:
         return any(matches("/".join(stretch), glob.strip("/")) for stretch in stretches)
 
 
-def find_checkpoints(tree: Tree, problems: dict[str, str]) -> Iterator[Checkpoint]:
-    """A folder whose names contradict each other goes into `problems`."""
-    changed = _changes_below(tree)
+@dataclass(frozen=True)
+class Finds:
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why, for each path that could not be made out."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why, for each path that looks like weights."""
+
+
+def find_checkpoints(tree: Tree, root_has_step: bool) -> Finds:
+    finds, changed = Finds(problems=dict(tree.unreadable)), _changes_below(tree)
     for folder, files in tree.folders.items():
-        *_, last = parts = folder.split("/")
-        if any(map(_UNFINISHED_FOLDER.fullmatch, parts)) or is_training_state(last) or last in _STATE_FOLDERS:
-            continue
-        if is_tokenizer(files):
-            continue
         try:
-            found = distinct_checkpoints(files, lambda name: position(name).step is not None)
+            found = list(_ranks_together(one_form_each(candidates(files), _has_step)))
         except RequestError as error:
-            problems[folder] = error.headline
+            finds.problems[folder] = error.headline
             continue
-        names = sorted(files)
-        for candidate in _ranks_together(found):
-            if not is_state_file(candidate.name):
-                yield _checkpoint(folder, candidate, files, names, changed[folder])
+        names, numbered = sorted(files), any(_has_step(candidate.name) for candidate in found)
+        twins = Counter(candidate.name for candidate in found)
+        for candidate in found:
+            path = posixpath.join(folder, candidate.label)
+            if why := _why_not(folder, candidate.name, numbered) or ("a tokenizer" * is_tokenizer(files)):
+                finds.passed_over[path] = why
+            elif twins[candidate.name] > 1:
+                finds.problems[path] = (
+                    f"another checkpoint beside it would also be published as {candidate.name}"
+                )
+            elif path.encode(errors="replace").decode() != path:
+                finds.problems[path] = "its name is not valid UTF-8"
+            else:
+                finds.checkpoints.append(
+                    _checkpoint(folder, candidate, files, names, changed[folder], root_has_step)
+                )
+    return finds
+
+
+def _has_step(name: str) -> bool:
+    return position(name).step is not None
+
+
+def _why_not(folder: str, name: str, beside_steps: bool) -> str:
+    *_, last = parts = folder.split("/")
+    first = next((number for number, part in enumerate(parts) if _has_step(part)), len(parts) - 1)
+    if any(map(_TEMPORARY.fullmatch, parts[first:])):
+        return "in a temporary folder"
+    if is_state_file(name) or is_training_state(last) or (last in _STATE_FOLDERS and first < len(parts) - 1):
+        return "training state, by its name"
+    if beside_steps and _ALIAS.fullmatch(name) and not _has_step(name):
+        return "a name that moves from step to step"
+    return ""
 
 
 def _ranks_together(found: list[Candidate]) -> Iterator[Candidate]:
@@ -99,19 +132,27 @@ def _latest(times: list[float | None]) -> float | None:
 
 
 def _checkpoint(
-    folder: str, candidate: Candidate, files: dict[str, Stat], names: list[str], below: list[float | None]
+    folder: str,
+    candidate: Candidate,
+    files: dict[str, Stat],
+    names: list[str],
+    below: list[float | None],
+    root_has_step: bool,
 ) -> Checkpoint:
     place = position(posixpath.join(folder, candidate.name))
     weights = {name: files[name] for name in (*candidate.files(), *candidate.beside) if name in files}
-    if place.step is not None and not place.in_name:
+    if (place.step is not None or root_has_step) and not place.in_name:
         times = below
     else:  # the folder is shared, perhaps with a log that never rests
         saved = [*weights, *_named_after(candidate.name, names), *_named_after(f".{candidate.name}", names)]
         saved += [] if place.in_name else filter(is_sidecar, names)
         times = [files[name].modified for name in saved]
+    described = [] if place.in_name else [stat.modified for name, stat in files.items() if is_sidecar(name)]
     # Layouts with fixed file names could not share a folder, so each step gets its own.
     dest = posixpath.join(folder, candidate.name) if place.in_name else folder
-    return Checkpoint(folder, candidate.label, candidate.name, dest, place, weights, _latest(times))
+    return Checkpoint(
+        folder, candidate.label, candidate.name, dest, place, weights, _latest(times), _latest(described)
+    )
 
 
 def _named_after(name: str, names: list[str]) -> list[str]:

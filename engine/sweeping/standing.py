@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
+import math
 import posixpath
 import time
 from collections import defaultdict
@@ -15,14 +15,15 @@ from shardflow import stages
 from shardflow.errors import IncompleteError, NoWeightsError, RequestError, ShardflowError, storage_errors
 from shardflow.fingerprint import changed_options, shaping_options
 from shardflow.job import Job
-from shardflow.loose_names import is_rank_folder
-from shardflow.manifest import SUFFIX, FileRecord, Manifest, SourceFile, read_manifest
+from shardflow.loose_names import names_a_share
+from shardflow.manifest import SUFFIX, FileRecord, Manifest, SourceFile, manifest_names, read_manifest
 from shardflow.results import Outcome, Swept
 from shardflow.storage.folder import Folder, Stat, Tree, WritableFolder, each_file
 from shardflow.storage.journal import journal_names
 from shardflow.storage.locate import locate_folder, locate_writable
 from shardflow.sweeping.finding import Checkpoint, find_checkpoints
 from shardflow.sweeping.request import SweepRequest
+from shardflow.sweeping.steps import position
 
 _REJECTED = ".shardflow-rejected"
 
@@ -41,20 +42,19 @@ class Backlog:
     def __init__(self, request: SweepRequest) -> None:
         recipe = request.recipe
         self._request, self._started = request, time.time()
-        self.problems: dict[str, str] = {}
-        """For folders that could not be made out."""
         with storage_errors():
             self.source: Folder = locate_folder(recipe.source, recipe.source_option)
             self.dest: WritableFolder = locate_writable(recipe.dest or "", recipe.dest_option)
-            found = list(find_checkpoints(self._without_output(self.source.tree()), self.problems))
+            root_has_step = position(f"{posixpath.basename(self.source.url)}/model").step is not None
+            self.finds = find_checkpoints(self._without_output(self.source.tree()), root_has_step)
             self._published = self.dest.tree().folders
             self._rejected = self.dest.child(_REJECTED).files()
             runs: dict[str, list[Checkpoint]] = defaultdict(list)
-            for checkpoint in sorted(found, key=lambda c: (c.position.order, c.path), reverse=True):
+            for checkpoint in sorted(
+                self.finds.checkpoints, key=lambda c: (c.position.order, c.path), reverse=True
+            ):
                 if request.glob is None or checkpoint.matches(request.glob):
                     runs[checkpoint.position.run].append(checkpoint)
-            self.passed_over = len(found) - sum(map(len, runs.values()))
-            """By the glob."""
             self.standings = self._judge_all([runs[run] for run in sorted(runs)])
 
     def urls(self, checkpoint: Checkpoint) -> tuple[str, str]:
@@ -81,38 +81,44 @@ class Backlog:
         def foreign(path: str) -> bool:
             return not output.startswith(root) or not f"{root}{path}/".startswith(output)
 
-        self.problems |= {path: why for path, why in tree.unreadable.items() if foreign(path)}
-        return Tree({path: files for path, files in tree.folders.items() if foreign(path)})
+        folders = {path: files for path, files in tree.folders.items() if foreign(path)}
+        return Tree(folders, {path: why for path, why in tree.unreadable.items() if foreign(path)})
 
     def _judge_all(self, runs: list[list[Checkpoint]]) -> list[Standing]:
         latest = self._request.latest
-        groups = runs if latest else [[checkpoint] for run in runs for checkpoint in run]
+        # A step that was published counts even after its source has gone, or old ones would be backfilled.
+        finished: dict[str, set[tuple[int, int]]] = defaultdict(set)
+        for folder, files in self._published.items() if latest else ():
+            for name in manifest_names(files):
+                place = position(posixpath.join(folder, name.removesuffix(SUFFIX)))
+                finished[place.run].add(place.order)
 
         def judge(checkpoints: list[Checkpoint]) -> list[Standing]:
-            standings, finished = [], 0
+            standings, newest = [], sorted(finished[checkpoints[0].position.run])[-(latest or 1) :]
             for checkpoint in checkpoints:
-                if (
-                    standing := Standing(checkpoint, "older")
-                    if finished == latest
-                    else self._judge(checkpoint)
-                ):
+                older = len(newest) == latest and checkpoint.position.order < newest[0]
+                if standing := Standing(checkpoint, "older") if older else self._judge(checkpoint):
                     standings.append(standing)
-                    finished += standing.outcome not in ("waiting", "older")
+                    if standing.outcome not in ("waiting", "older", "passed-over"):
+                        newest = sorted({*newest, checkpoint.position.order})[-(latest or 1) :]
             return standings
 
-        folder = self.source if self.source.remote else self.dest
-        return [standing for group in each_file(folder, judge, groups) for standing in group]
+        groups = runs if latest else [[checkpoint] for run in runs for checkpoint in run]
+        slowest = self.source if self.source.remote else self.dest
+        return [standing for group in each_file(slowest, judge, groups) for standing in group]
 
     def _judge(self, checkpoint: Checkpoint) -> Standing | None:
-        """None for what turns out to be no checkpoint."""
+        """None for what turns out to hold no weights."""
         request, present = self._request, self._published.get(checkpoint.dest, {})
         conflict = None
-        if checkpoint.name + SUFFIX in present and not journal_names(present):
+        if (listed := present.get(checkpoint.name + SUFFIX)) and not journal_names(present):
             try:
                 release = self._manifest(checkpoint)
                 conflict = self._conflict(checkpoint, release)
-                if conflict is None and all(
-                    map(functools.partial(self._is_there, checkpoint), release.files)
+                # Whether newer sidecars make it another release is for a conversion to tell.
+                described_since = (checkpoint.described or 0) > (listed.modified or math.inf)
+                if not (conflict or described_since) and all(
+                    self._is_there(checkpoint, f) for f in release.files
                 ):
                     return Standing(checkpoint, "already-published")
             except RequestError as error:
@@ -135,13 +141,14 @@ class Backlog:
         try:
             with Job(self._request.recipe.model_copy(update={"source": self.urls(checkpoint)[0]})) as job:
                 source = stages.fetch(job)
-                if source.name != checkpoint.name or is_rank_folder(posixpath.basename(checkpoint.folder)):
+                if source.manifest and source.manifest.source.url.startswith(self.source.url_of("")):
+                    return Standing(checkpoint, "passed-over", "a release of another checkpoint here")
+                alone = len(source.files) == 1 and not source.numbered
+                if source.name != checkpoint.name or (
+                    alone and names_a_share(checkpoint.folder, checkpoint.label)
+                ):
                     advice = "Convert it on its own, or pass over it with glob"
-                    return Standing(
-                        checkpoint,
-                        "failed",
-                        f"it seems to be one rank of several, in no known layout. {advice}",
-                    )
+                    return Standing(checkpoint, "failed", f"it seems to be one rank of several. {advice}")
                 stages.remap(job, source)
         except IncompleteError as error:
             return Standing(checkpoint, "waiting", str(error))
@@ -153,7 +160,7 @@ class Backlog:
 
     def _is_there(self, checkpoint: Checkpoint, file: FileRecord) -> bool:
         folder, name = posixpath.split(posixpath.join(checkpoint.dest, file.name))
-        return name in self._published.get(folder, {})
+        return (there := self._published.get(folder, {}).get(name)) is not None and there.size == file.size
 
     def _manifest(self, checkpoint: Checkpoint) -> Manifest:
         with contextlib.closing(self.dest.child(checkpoint.dest)) as folder:
@@ -164,6 +171,8 @@ class Backlog:
             return "it has changed since it was published"
         if changed := changed_options(self._request.recipe, release):
             return f"it was published with another {' and '.join(changed)}"
+        if release.verification.non_finite and self._request.recipe.require_finite:
+            return "it was published with NaN or infinity, which require_finite forbids"
         return None
 
     def _verdict_name(self, checkpoint: Checkpoint) -> str:

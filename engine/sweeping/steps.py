@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from shardflow.manifest import SUFFIX, manifest_names
 from shardflow.storage.folder import Folder
 
-_NUMBER = r"s?[-_=.]?([0-9]{1,15})(k?)(?![a-z0-9])"
-_STEP = re.compile(r"(?:(?<![a-z])|(?<=global))(?:step|iter|iteration)" + _NUMBER, re.IGNORECASE)
-_CHECKPOINT = re.compile(r"(?<![a-z])(?:checkpoint|ckpt)" + _NUMBER, re.IGNORECASE)
-_EPOCH = re.compile(r"(?<![a-z])epoch" + _NUMBER, re.IGNORECASE)
-_BARE = re.compile(r"^([0-9]{1,15})()$")
-_TRAILING = re.compile(r"(?:^|(?<=[a-z])[-_])([0-9]{1,15})()$", re.IGNORECASE)
-_ANY_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:k(?![a-z]))?", re.IGNORECASE)
+_NUMBER = r"s?[-_=.]?(?P<number>[0-9]{1,15})(?P<thousands>k?)(?![a-z0-9])"
+_STEP = re.compile(r"(?i)(?<![a-z])(?:global[-_]?)?(?:step|iter|iteration)" + _NUMBER)
+_CHECKPOINT = re.compile(r"(?i)(?<![a-z])(?:checkpoint|ckpt|snapshot)" + _NUMBER)
+_EPOCH = re.compile(r"(?i)(?<![a-z])epoch" + _NUMBER)
+_EPOCH_AND_STEP = re.compile(
+    r"(?i)(?<![a-z])(?:checkpoint|ckpt|epoch)[-_]?(?P<number>[0-9]{1,4})(?=[-_][0-9]+$)"
+)
+_TRAILING = re.compile(r"(?i)(?:^|[a-z].*[-_])(?P<number>[0-9]{1,15})$")
+_BARE = re.compile(r"^(?P<number>[0-9]{1,15})$")
+
+_Found = tuple[int, re.Match[str]]
+"""A part of the path, and a number in it."""
 
 
 @dataclass(frozen=True)
@@ -33,40 +38,51 @@ class Position:
 
 
 def _number(match: re.Match[str]) -> int:
-    return int(match[1]) * (1000 if match[2] else 1)
+    return int(match["number"]) * (1000 if match.groupdict().get("thousands") else 1)
 
 
-def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    return [None, *pattern.finditer(text)][-1]
+def _innermost(parts: list[str], places: Iterable[int], *patterns: re.Pattern[str]) -> _Found | None:
+    matches = (
+        (at, match)
+        for at in places
+        for pattern in patterns
+        for match in reversed([*pattern.finditer(parts[at])])
+    )
+    return next(matches, None)
+
+
+def _step(parts: list[str]) -> _Found | None:
+    name, folders = len(parts) - 1, range(len(parts) - 2, -1, -1)
+    outer = _innermost(parts, folders, _STEP, _CHECKPOINT, _EPOCH)
+    own = _innermost(parts, [name], _STEP)
+    if own is not None and not (outer and outer[0] == name - 1 and _number(outer[1]) == _number(own[1])):
+        return own
+    # In a folder such as step-100, ckpt_0 and model_1 are parts. In from-iter_100 or epoch_3 they are steps.
+    if outer is not None and (own or (outer[1].start() == 0 and outer[1].re is not _EPOCH)):
+        return outer
+    weak = (_TRAILING,) if _EPOCH_AND_STEP.search(parts[name]) else (_CHECKPOINT, _EPOCH, _TRAILING)
+    return _innermost(parts, [name], *weak) or outer or _innermost(parts, folders[:1], _BARE)
 
 
 def position(path: str) -> Position:
-    """`path` ends in the checkpoint's name, without a suffix. The innermost step counts."""
+    """`path` ends in the checkpoint's name, without a suffix."""
     parts = path.split("/")
-    name = len(parts) - 1
-    tries = [(at, pattern) for at in range(name, -1, -1) for pattern in (_STEP, _CHECKPOINT, _EPOCH)]
-    tries += [(name, _TRAILING), (max(0, name - 1), _BARE), (max(0, name - 1), _TRAILING)]
-    at, step = next(
-        ((at, match) for at, pattern in tries[:-1] if (match := _last(pattern, parts[at]))), (0, None)
-    )
-    if step is None:
+    if len(parts) > 1 and parts[-1] == parts[-2] and (own := position(path.rpartition("/")[0])).in_name:
+        return replace(own, in_name=False)
+    if (step := _step(parts)) is None:
         return Position(path)
-    epochs = [
-        (number, match) for number in range(max(0, at - 1), at + 1) if (match := _last(_EPOCH, parts[number]))
-    ]
-    # As in step-5/step-5.pt, a folder may repeat the step.
-    repeats = [
-        (number, match)
-        for number, pattern in tries
-        if number == at - 1 and (match := _last(pattern, parts[number])) and _number(match) == _number(step)
-    ]
-    # What follows the step, such as a loss, changes with it. What precedes it names the run.
-    for number, match in sorted([(at, step), *epochs, *repeats], key=lambda item: -item[1].start(1)):
-        parts[number] = parts[number][: match.start(1)] + _ANY_NUMBER.sub(
-            "*", parts[number][match.start(1) :]
-        )
-    epoch = _number(epochs[-1][1]) if epochs else 0
-    return Position("/".join(parts), _number(step), epoch, at == name and not repeats)
+    at, in_name = step[0], step[0] == len(parts) - 1
+    epoch = _innermost(parts, range(at, max(at - 2, -1), -1), _EPOCH_AND_STEP, _EPOCH)
+    # The folder around may repeat the step, as in checkpoint-500/global_step500.
+    around = _innermost(parts, [at - 1] if at else [], _STEP, _CHECKPOINT)
+    repeat = around if around and _number(around[1]) == _number(step[1]) else None
+    # What precedes the numbers names the run. What follows them, such as a loss, changes with the step.
+    for place, match in sorted(
+        filter(None, (step, epoch, repeat)), key=lambda found: -found[1].start("number")
+    ):
+        parts[place] = parts[place][: match.start("number")] + "*"
+    run = "/".join(parts if in_name else parts[:-1])
+    return Position(run, _number(step[1]), _number(epoch[1]) if epoch else 0, in_name)
 
 
 def later_releases(root: Folder, path: str) -> Iterator[str]:
@@ -86,9 +102,9 @@ def later_releases(root: Folder, path: str) -> Iterator[str]:
         elif masks[depth] == parts[depth]:
             yield from search([*found, parts[depth]])
         else:
-            least = position("/".join([*parts[: depth + 1], ""]))
+            least = position("/".join([*parts[: depth + 1], parts[depth]]))
             for name in folder.children():
-                other = position("/".join([*found, name, ""]))
+                other = position("/".join([*found, name, name]))
                 if other.run == least.run and other.order >= least.order:
                     yield from search([*found, name])
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import posixpath
 from dataclasses import dataclass
 
-from shardflow.discovery import stem
+from shardflow.candidates import stem
 from shardflow.results import Conversion
 from shardflow.storage.locate import Options, locate_writable
 from shardflow.storage.urls import scheme
-from shardflow.sweeping.steps import later_releases, position
+from shardflow.sweeping.steps import Position, later_releases, position
 
 
 @dataclass(frozen=True)
 class Succession:
     run: str
     step: int | None
+    epoch: int
     newest: bool | None
     """None where the destination cannot tell."""
 
@@ -27,20 +28,26 @@ def succession(result: Conversion, options: Options, root: str | None = None) ->
     folder = locate_writable(root or _top(result.dest), options)
     path = posixpath.join(result.dest.removeprefix(folder.url).strip("/"), result.name)
     place = position(path)
-    if place.step is None:
-        step = None if root else _source_step(result)
-        return Succession(folder.url_of(place.run), step, True if step is None else None)
+    # A bare number in the destination, such as a version or a day, must not pass for the source's step.
+    source = None if root else _source_position(result)
+    if source is not None and source.step not in (None, place.step):
+        return Succession(folder.url_of(place.run), source.step, source.epoch, None)
     try:
-        newest = next(later_releases(folder, path), None) is None
+        newest: bool | None = next(later_releases(folder, path), None) is None
     except OSError:
-        return Succession(folder.url_of(place.run), place.step, None)
-    return Succession(folder.url_of(place.run), place.step, newest)
+        newest = None
+    return Succession(folder.url_of(place.run), place.step, place.epoch, newest)
 
 
 def _top(url: str) -> str:
     return "/".join(url.split("/")[:3]) if scheme(url) else "/"
 
 
-def _source_step(result: Conversion) -> int | None:
+def _source_position(result: Conversion) -> Position:
     source = result.source
-    return position(posixpath.join(posixpath.dirname(source.url), stem(source.files[0].name))).step
+    return position(
+        posixpath.join(
+            source.url if source.format == "dcp" else posixpath.dirname(source.url),
+            stem(source.files[0].name),
+        )
+    )

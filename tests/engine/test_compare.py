@@ -50,7 +50,7 @@ def test_one_changed_value_is_found_across_formats_layouts_and_meshes(cosmos, tm
         key,
         1,
         (61, 5),
-        distance,
+        pytest.approx(distance),
     )
     assert found.values.relative_l2 == pytest.approx(distance / changed[key].double().norm().item())
     assert [m.values.count for m in shardflow.compare(tmp_path / "same", tmp_path / "other").mismatches] == [
@@ -232,3 +232,15 @@ def test_a_rotten_checkpoint_is_not_even_equal_to_itself(cosmos):
         "model.norm.weight",
         "in A, it fails the CRC that model.pt records for it",
     )
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-3, 1e25])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_figures_hold_at_any_scale(compare, scale, dtype):
+    a, b = ((distinct(name, (40, 30)) * scale).to(dtype) for name in "ab")
+    a[:7] = b[:7]
+    (found,) = compare({"w": a}, {"w": b}, memory="32KiB").mismatches
+    delta = a.double() - b.double()
+    assert (found.values.count, found.values.first) == (delta.count_nonzero(), (7, 0))
+    expected = (delta.abs().max().item(), (delta.norm() / b.double().norm()).item())
+    assert (found.values.largest, found.values.relative_l2) == pytest.approx(expected, rel=1e-5, abs=0)

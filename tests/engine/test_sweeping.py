@@ -15,7 +15,7 @@ from shardflow.sweeping.request import sweep_request
 from shardflow.sweeping.standing import Backlog
 from shardflow.sweeping.steps import position
 from shardflow.sweeping.succession import succession
-from tests.checkpoints import COSMOS, save, save_cosmos, save_json, save_llama, save_ranks
+from tests.checkpoints import COSMOS, llama_state, save, save_cosmos, save_json, save_llama, save_ranks
 from tests.oracles import reference
 
 TINY = {"weight": torch.ones(2)}
@@ -44,19 +44,26 @@ def age(folder, seconds=3600):
 @pytest.mark.parametrize(
     ("path", "step", "run"),
     [
-        ("a/step-10/model", 10, "a/step-*/model"),
+        ("a/step-10/model", 10, "a/step-*"),
+        ("a/step-10/pytorch_model", 10, "a/step-*"),
         ("a/checkpoints/iter_000001000", 1000, "a/checkpoints/iter_*"),
-        ("a/iter_000002000/model/model", 2000, "a/iter_*/model/model"),
-        ("global_step_40/actor/model", 40, "global_step_*/actor/model"),
-        ("globalstep7/model", 7, "globalstep*/model"),
-        ("llama-7b/checkpoint-500/model", 500, "llama-7b/checkpoint-*/model"),
-        ("llama-13b-step-20k/model", 20000, "llama-13b-step-*/model"),
-        ("epoch=3-step=400-loss=0.12", 400, "epoch=*-step=*-loss=*"),
-        ("epoch_2/step_50/model", 50, "epoch_*/step_*/model"),
-        ("from-iter_5000/ckpt-10/model", 10, "from-iter_5000/ckpt-*/model"),
-        ("step_5/model_0", 5, "step_*/model_0"),
-        ("step-5/step-5", 5, "step-*/step-*"),
-        ("a/1200/model", 1200, "a/*/model"),
+        ("a/iter_000002000/model/model", 2000, "a/iter_*/model"),
+        ("global_step_40/actor/model", 40, "global_step_*/actor"),
+        ("globalstep7/model", 7, "globalstep*"),
+        ("llama-7b/checkpoint-500/model", 500, "llama-7b/checkpoint-*"),
+        ("llama-13b-step-20k/model", 20000, "llama-13b-step-*"),
+        ("epoch=3-step=400-loss=-0.12-v1", 400, "epoch=*"),
+        ("epoch_2/step_50/model", 50, "epoch_*/step_*"),
+        ("epoch_3/model_500", 500, "epoch_*/model_*"),
+        ("checkpoint_1_1000", 1000, "checkpoint_*"),
+        ("from-iter_5000/ckpt-10/model", 10, "from-iter_5000/ckpt-*"),
+        ("from-iter_5000/model_300", 300, "from-iter_5000/model_*"),
+        ("step_5/model_0", 5, "step_*"),
+        ("step-100/ckpt_1", 100, "step-*"),
+        ("step-5/step-5", 5, "step-*"),
+        ("gpt2_100/gpt2_100", 100, "gpt2_*"),
+        ("checkpoint-500/global_step500/model", 500, "checkpoint-*/global_step*"),
+        ("a/1200/model", 1200, "a/*"),
         ("a/model_000300", 300, "a/model_*"),
         ("run-2/model", None, "run-2/model"),
         ("checkpoint-7b/final", None, "checkpoint-7b/final"),
@@ -120,6 +127,7 @@ def test_a_transformers_trainers_folders(runs, look):
         "checkpoint-2/model.safetensors": "waiting",
         "checkpoint-1/model.safetensors": "due",
     }
+    assert look.backlog.finds.passed_over["tmp-checkpoint-3/model.safetensors"] == "in a temporary folder"
 
 
 def test_its_own_output_is_passed_over(runs, look):
@@ -171,12 +179,16 @@ def test_a_bucket_with_nothing_new_takes_listings_and_manifests_only(bucket, pro
     assert len(proxy.seen("list")) == 4
 
 
-@pytest.mark.parametrize("pattern", ["a/step-{}", "a/iter_{0}/iter_{0}", "epoch_1/step_{}/model", "a/{}"])
+@pytest.mark.parametrize(
+    "pattern", ["a/step-{}", "a/iter_{0}/iter_{0}", "epoch_1/step_{}/model", "a/{}", "a/gpt2_{}"]
+)
 def test_a_release_is_the_newest_until_a_later_step_of_its_run_is_published(tmp_path, out, pattern):
     source = save(TINY, tmp_path / "weights.pt")
 
     def publish(step, below=out):
-        return shardflow.convert(source, below / pattern.format(step))
+        return shardflow.convert(
+            source, dest := below / pattern.format(step), name=dest.name if "gpt2" in pattern else None
+        )
 
     ninth = publish(9)
     publish(20, out / "other")
@@ -187,8 +199,9 @@ def test_a_release_is_the_newest_until_a_later_step_of_its_run_is_published(tmp_
 
 
 def test_a_destination_without_a_step_cannot_tell_what_is_newest(tmp_path, out):
-    place = succession(shardflow.convert(save(TINY, tmp_path / "step-7" / "m.pt"), out), {})
-    assert (place.step, place.newest) == (7, None)
+    for dest in (out / "live", out / "2"):
+        place = succession(shardflow.convert(save(TINY, tmp_path / "step-7" / "m.pt"), dest), {})
+        assert (place.step, place.newest) == (7, None)
 
 
 def test_an_audit_does_not_blame_a_release_that_is_replaced_under_it(cosmos, out):
@@ -201,3 +214,67 @@ def test_an_audit_does_not_blame_a_release_that_is_replaced_under_it(cosmos, out
 
     (release,) = audit_releases(shardflow.Recipe(source=out), Rival()).releases
     assert (release.in_flux, release.problems) == (True, ())
+
+
+def test_a_published_step_counts_for_latest_after_its_source_has_gone(runs, out, look):
+    for name in ("step_1_seed1", "step_2_seed1", "step_2_seed2"):
+        save(TINY, runs / f"{name}.pt")
+    assert list(look(latest=1).values()) == ["due", "due", "older"]
+    shardflow.convert(runs / "step_2_seed1.pt", out / "step_2_seed1")
+    for path in runs.glob("step_2*"):
+        path.unlink()
+    assert look(latest=1) == {"step_1_seed1.pt": "older"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["consolidated.01.pth"],
+        ["model-rank1.pt", "model-rank2.pt"],
+        ["model_tp0.pt", "model_tp1.pt"],
+        ["tp_rank_01_pp_rank_00/model.pt"],
+        ["layer_01-model_00-model_states.pt"],
+    ],
+)
+def test_one_ranks_share_is_never_taken_for_a_model(runs, look, files):
+    for name in files:
+        save(TINY, runs / "step-1" / name)
+    assert set(look().values()) == {"failed"}
+
+
+def test_what_is_passed_over_is_named_and_no_more_than_that(runs, out, look):
+    taken = ["lora_rank16/step-1/model_tp4.pt", "low-temp/step-1/model.pt", "step=3.ckpt", "trainer/model.pt"]
+    for path in [*taken, "last.ckpt", "a/step-1/trainer/state.pt", "b/iter_5.pt", "b/iter_5.ckpt"]:
+        save(TINY, runs / path)
+    (runs / "c\udcff").mkdir()
+    (runs / "c\udcff" / "model.pt").touch()
+    assert sorted(look()) == taken
+    assert sorted(look.backlog.finds.passed_over) == ["a/step-1/trainer/state.pt", "last.ckpt"]
+    assert sorted(look.backlog.finds.problems) == ["b/iter_5.ckpt", "b/iter_5.pt", "c\udcff/model.pt"]
+
+
+def test_another_sweeps_output_is_not_converted_again(runs, look):
+    shardflow.convert(save(TINY, runs / "step-1" / "model.pt"), runs / "first" / "step-1")
+    assert look(dest=runs / "second") == {"first/step-1/model.pt": "passed-over", "step-1/model.pt": "due"}
+
+
+def test_a_stale_release_is_not_taken_for_done(runs, out, look):
+    source = save_llama(runs / "step-1", llama_state() | {"lm_head.weight": torch.full((11, 32), torch.nan)})
+    age(runs)
+    shardflow.convert(source, out / "step-1")
+    assert list(look().values()) == ["already-published"]
+    assert list(look(require_finite=True).values()) == ["failed"]
+    age(out, 60)
+    (source / "config.json").touch()
+    assert list(look().values()) == ["due"]
+    age(runs, 7200)
+    shardflow.convert(source, out / "step-1", overwrite=True)
+    os.truncate(out / "step-1" / "model.safetensors", 0)
+    assert list(look().values()) == ["due"]
+
+
+def test_an_audit_tells_of_weights_that_have_no_manifest(cosmos, out):
+    for step in (1, 2):
+        shardflow.convert(cosmos, out / f"step-{step}")
+    (out / "step-1" / "model.shardflow.json").unlink()
+    assert audit_releases(shardflow.Recipe(source=out), Silent()).unlisted == (str(out / "step-1"),)

@@ -47,7 +47,7 @@ def test_broken_checkpoints_stop_no_other_and_are_not_read_again(server, tmp_pat
     )
     events = eventually(lambda: len(found := server.releases(out)) == 2 and found)
     assert [(e["step"], e["newest"], e["run"]) for e in events] == [
-        (n, n == 10, f"{out}/a/step-*/model") for n in (10, 9)
+        (n, n == 10, f"{out}/a/step-*") for n in (10, 9)
     ]
     assert "` a/step-11/model.pt ` | 11 |" in server.report(identity)
 

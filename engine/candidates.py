@@ -1,0 +1,110 @@
+"""Grouping a folder's files into checkpoints, by their names alone."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardflow.errors import RequestError
+from shardflow.formats.dcp_reader import METADATA, RANK_METADATA
+from shardflow.layouts import LAYOUTS, RANK_PATTERNS
+from shardflow.layouts.names import INDEX_SUFFIX, PART, WORLD_RANK
+
+_WEIGHTS = re.compile(r".+\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?")
+RANK_STATE = re.compile(r"(?P<name>.+)_(optim|scheduler)_mp_(?P<rank>[0-9]{1,6})\.pt")
+_TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
+)
+TRANSFORMERS_ORDER = [
+    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
+]
+
+
+Kind = Literal["files", "dtensors", "dcp"]
+
+
+@dataclass
+class Candidate:
+    """One checkpoint among a folder's files: a single file, parts with an index, or ranks."""
+
+    name: str
+    label: str
+    """What a user would point at: the file, the index, or the first rank."""
+    members: dict[int, str] = field(default_factory=dict)
+    """Files by rank, or by part."""
+    kind: Kind = "files"
+    sharded: bool = False
+    stated_count: int | None = None
+    """The number of ranks or parts, where the names tell it."""
+    beside: list[str] = field(default_factory=list)
+    """The ranks that are read instead if the file holds no weights."""
+
+    def files(self) -> list[str]:
+        return [self.members[number] for number in sorted(self.members)] or [self.label]
+
+
+def stem(file: str) -> str:
+    return re.sub(r"\.[A-Za-z][A-Za-z0-9]*$", "", file.removesuffix(INDEX_SUFFIX)).lstrip(".") or "model"
+
+
+def candidates(files: Iterable[str]) -> list[Candidate]:
+    found: dict[object, Candidate] = {}
+    for file in sorted(files):
+        if file == METADATA or RANK_METADATA.fullmatch(file) or file.endswith(".distcp"):
+            members = found.setdefault(METADATA, Candidate("model", METADATA, kind="dcp")).members
+            members[len(members)] = file
+            continue
+        if file.startswith(".") or RANK_STATE.fullmatch(file):
+            continue
+        if match := WORLD_RANK.fullmatch(file):
+            world = int(match["world"])
+            key: object = (match["name"], world, match["suffix"])
+            ranks = found.setdefault(key, Candidate(match["name"], file, kind="dtensors", stated_count=world))
+            ranks.members[int(match["rank"])] = file
+        elif match := next(filter(None, (pattern.fullmatch(file) for pattern in RANK_PATTERNS)), None):
+            tp = int(match["tp"]) if "tp" in match.groupdict() else None
+            key = (match.re, match["name"], tp, file.rpartition(".")[2])
+            ranks = found.setdefault(key, Candidate(match["name"], file, sharded=True, stated_count=tp))
+            if (other := ranks.members.setdefault(int(match["rank"]), file)) != file:
+                raise RequestError(f"{other} and {file} both claim to be rank {int(match['rank'])}")
+        elif match := PART.fullmatch(file):
+            index = match["name"] + match["suffix"] + INDEX_SUFFIX
+            found.setdefault(index, Candidate(match["name"], index)).members[len(found[index].members)] = file
+        elif _WEIGHTS.fullmatch(file):
+            found.setdefault(file, Candidate(stem(file), file))
+    if METADATA in found and found[METADATA].files() == [METADATA] and len(found) > 1:
+        del found[METADATA]  # some other program's
+    return [c for c in found.values() if not _TRAINER_STATE.fullmatch(c.label)] or list(found.values())
+
+
+def state_files(files: list[str], name: str) -> list[str]:
+    """What a trainer saved beside the checkpoint of this name."""
+    ranks = (match[0] for match in map(RANK_STATE.fullmatch, files) if match and match["name"] == name)
+    return sorted({*ranks, *filter(_TRAINER_STATE.fullmatch, files)})
+
+
+def has_placeholder(candidate: Candidate) -> bool:
+    """Such ranks and NAME.pt are one checkpoint."""
+    namings = (layout.naming for layout in LAYOUTS.values())
+    return any(naming.placeholder and naming.pattern.fullmatch(candidate.label) for naming in namings)
+
+
+def one_form_each(everything: list[Candidate], stands_apart: Callable[[str], bool]) -> list[Candidate]:
+    """Beside transformers' own weights, others are taken for copies, unless their name `stands_apart`."""
+    by_label = {candidate.label: candidate for candidate in everything}
+    forms: dict[str, list[Candidate]] = defaultdict(list)
+    for candidate in everything:
+        if has_placeholder(candidate) and (single := by_label.get(f"{candidate.name}.pt")):
+            single.beside = candidate.files()
+        else:
+            forms[candidate.name].append(candidate)
+    distinct = []
+    for same in forms.values():
+        safe = [c for c in same if ".safetensors" in c.label]
+        distinct += safe if safe and not any(c.sharded for c in same) else same
+    if preferred := [by_label[label] for label in TRANSFORMERS_ORDER if label in by_label]:
+        return [preferred[0], *(candidate for candidate in distinct if stands_apart(candidate.name))]
+    return distinct
