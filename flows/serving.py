@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
 import subprocess
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any
 
@@ -105,13 +107,36 @@ def _banner(timetable: Timetable, api: str, ui: str, ours: bool) -> list[str]:
 
 
 async def _run(runner: Runner, server: subprocess.Popen[bytes] | None) -> None:
-    serving = asyncio.ensure_future(runner.start())
+    """The first Ctrl-C cancels the runs and waits for them to clean up. The second does not wait."""
+    interrupted, serving = asyncio.Event(), asyncio.ensure_future(runner.start())
+    with _interrupts_for_us_alone(lambda: serving.cancel() if interrupted.is_set() else interrupted.set()):
+        try:
+            while not serving.done():
+                if server is not None and server.poll() is not None:
+                    raise StorageError(
+                        "the Prefect server has stopped", advice="Its log is in Prefect's home."
+                    )
+                if interrupted.is_set() and runner.started and not runner.stopping:
+                    runner.handle_sigterm()
+                await asyncio.wait([serving], timeout=0.2)
+            if not serving.cancelled():
+                serving.result()
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+@contextlib.contextmanager
+def _interrupts_for_us_alone(handle: Callable[[], object]) -> Iterator[None]:
+    """A terminal signals the runs too, which would then be stopped twice, the second time in mid clean-up.
+
+    They inherit this thread's mask, so the signal is blocked here and left to an idle thread to receive."""
+    over = threading.Event()
+    threading.Thread(target=over.wait, daemon=True).start()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, handle)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        while not serving.done():
-            if server is not None and server.poll() is not None:
-                raise StorageError("the Prefect server has stopped", advice="Its log is in Prefect's home.")
-            await asyncio.wait([serving], timeout=1)
-        serving.result()
+        yield
     finally:
-        serving.cancel()
-        await asyncio.wait([serving])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        over.set()

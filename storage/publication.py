@@ -41,7 +41,7 @@ class Publication:
         self._undo: Journal | None = None
         self._committing: str | None = None
         self.placed: set[str] = set()
-        """The files that got their final names under this lease, whichever run staged them."""
+        """The files that the last commit or recovery gave their final names."""
 
     def stage(self, names: Sequence[str]) -> WritableFolder:
         """A hidden folder of this run's own, which goes again unless it is committed."""
@@ -60,7 +60,7 @@ class Publication:
     def commit(self, place: dict[str, tuple[int, str]], retire: dict[str, Stat]) -> None:
         """Give the staged files their final names, in order, once the `retire` files are gone."""
         assert self._undo is not None
-        self._committing = self._undo.file
+        self._committing, self.placed = self._undo.file, set()
         (self._elsewhere or self._dest).child(self._undo.staging).flush(place)
         old = {name: (stat.size, stat.identity) for name, stat in retire.items()}
         journal = replace(self._undo, place=place, retire=old)
@@ -73,7 +73,7 @@ class Publication:
         self.lease.check()
         journal = read_journal(self._dest, self._committing)
         if journal is None:
-            return bool(self.placed) and self._undo is None
+            return bool(self.placed)
         if journal.state != "writing":
             self._complete(journal)
         return journal.state != "writing"
