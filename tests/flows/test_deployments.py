@@ -171,9 +171,12 @@ def test_the_form_starts_a_run_whose_report_shows_keys_as_text(served, tmp_path,
         page.goto(f"{served.ui}/v2/runs/flow-run/{run['id']}")
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_role("link").filter(has_text="convert-report").first.click()
+        # The card that was clicked shows the heading too, so wait until its page has gone.
+        page.wait_for_url("**/artifacts/**")
+        page.get_by_role("tab", name="Parameters").wait_for(state="detached")
         expect(page.get_by_role("heading", name="Published hf, safetensors, 1 rank").first).to_be_visible(
             timeout=30_000
         )
-        shown = page.locator("td code, li code").all_inner_texts()
+        shown = eventually(page.locator("td code, li code").all_inner_texts, 30)
         assert {*odd[:2], "d\\\\x7ce www.example.invalid", f"{source}/model.safetensors"} <= set(shown)
         assert page.locator("img[src=x], a[href*='example.invalid']").count() == 0
