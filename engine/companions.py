@@ -6,8 +6,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from shardflow.errors import RequestError, RottenError, VerificationError
-from shardflow.formats.torch_reader import rotten_records
+from shardflow.errors import RequestError, VerificationError
 from shardflow.job import Job
 from shardflow.manifest import SUFFIX
 from shardflow.model import Model
@@ -19,6 +18,7 @@ from shardflow.tokenizer.archives import (
     ARCHIVES,
     STATISTICS,
     archive_fault,
+    check_crcs,
     folder_faults,
     has_statistics,
     is_tokenizer,
@@ -139,10 +139,8 @@ def _tokenizer_faults(
 def check_archives(companions: Sequence[Companion]) -> None:
     """The one check that reads them whole, so a dry run leaves it out."""
     for companion in companions:
-        if companion.name.endswith(ARCHIVES) and (rotten := rotten_records(companion.file)):
-            raise RottenError(
-                f"{companion.file.url} has changed since it was saved", rotten, "Restore it from a good copy."
-            )
+        if companion.name.endswith(ARCHIVES):
+            check_crcs(companion.file, companion.file.url, "Restore it from a good copy.")
 
 
 def copy_companions(

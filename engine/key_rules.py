@@ -88,10 +88,14 @@ class Opening:
     extra_state: frozenset[str] = frozenset()
     """The keys of such state that stay."""
 
+    def _taken_out(self, path: Path) -> tuple[bool, str]:
+        """Whether the entry lies in the container, and its key without that."""
+        inside = bool(self.container) and path[: len(self.container)] == self.container
+        return inside, ".".join(path[len(self.container) :] if inside else path)
+
     def key(self, path: Path) -> tuple[str, str | None]:
         """The entry's key, and why it is left out if it is."""
-        inside = bool(self.container) and path[: len(self.container)] == self.container
-        key = ".".join(path[len(self.container) :] if inside else path)
+        inside, key = self._taken_out(path)
         outer = self.container[:1] == path[:1] and path[0] not in CONTAINERS and len(path) > 1
         nested = len(path) > 1 or bool(self.container)
         if not inside and not self.keeps_state and nested and is_training_state(path[outer]):
@@ -105,8 +109,7 @@ class Opening:
 
     def steps(self, path: Path) -> list[str]:
         """What `key` does to a name, in words."""
-        inside = bool(self.container) and path[: len(self.container)] == self.container
-        key = ".".join(path[len(self.container) :] if inside else path)
+        inside, key = self._taken_out(path)
         steps = [f"taken out of the container {'.'.join(self.container)}"] if inside else []
         steps += [f"wrapper {name} stripped" for name in _WRAPPERS if name in key.split(".")[:-1]]
         return steps + ["legacy expert name updated"] * (_LEGACY_EXPERTS.search(_unwrapped(key)) is not None)

@@ -14,13 +14,13 @@ from shardflow.errors import IncompleteError, RequestError, ShardflowError
 from shardflow.formats import DCP, dcp_reader, read_index
 from shardflow.index import Index, Value
 from shardflow.loose_names import is_state_file
-from shardflow.manifest import SUFFIX, Manifest, manifest_names, read_manifest
+from shardflow.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.probing import list_or_probe
 from shardflow.recipe import MAX_WORLD, Recipe
 from shardflow.sidecars import Description, describe, is_sidecar
 from shardflow.storage.folder import File, Folder, Stat, each_file, is_hidden
 from shardflow.storage.urls import scheme
-from shardflow.wording import Problem, count, some
+from shardflow.wording import Problem, count, is_text, some
 
 PLACEHOLDER_FIELD = "shardflow_tensor_parallel_size"
 _WEIGHTS_ONLY = "weights only: cannot resume training ({} not read)"
@@ -127,12 +127,10 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     else:
         ranks, vouched = _read_ranks(url, found, manifest, headers)
         container = headers.read(names[0])[0]
-    if odd := [key for rank in ranks for path in rank if not _is_text(key := ".".join(path))]:
+    if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
         raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
 
-    # DCP's chunks have CRCs of their own, and a file's would need its optimizer state read too.
-    role = "index" if found.kind == "dcp" else "weights"
-    listed = [record for record in manifest.files if record.role == role] if manifest else []
+    listed = _checked_records(manifest, found) if manifest else []
     records = {headers.pin(record.name): record for record in listed}
     warnings = [
         f"{file.name} was rewritten after it was published, so its checksum is not checked"
@@ -164,6 +162,12 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     )
 
 
+def _checked_records(manifest: Manifest, found: Found) -> list[FileRecord]:
+    """DCP's chunks have CRCs of their own, and a data file's would need its optimizer state read too."""
+    role = "index" if found.kind == "dcp" else "weights"
+    return [record for record in manifest.files if record.role == role]
+
+
 def _without_companions(folder: Folder, files: list[str]) -> list[str]:
     """A lone release's companion may look like a second checkpoint."""
     if len(names := manifest_names(files)) != 1 or len(candidates(files)) < 2:
@@ -182,10 +186,6 @@ def _read_weights_folder(folder: Folder, recipe: Recipe) -> Source:
     )
     warnings = [_WEIGHTS_ONLY.format(some(beside))] if beside else []
     return replace(source, warnings=(*source.warnings, *warnings), unread=(*source.unread, *beside))
-
-
-def _is_text(key: str) -> bool:
-    return key.isascii() or key.encode(errors="replace").decode() == key
 
 
 def _read_ranks(
@@ -237,9 +237,7 @@ def _manifest_of(folder: Folder, files: list[str], found: Found) -> tuple[str, M
     for name in manifest_names(files):
         if anonymous or name.startswith(f"{found.name}."):
             manifest = read_manifest(folder, name)
-            listed = {
-                f.name for f in manifest.files if f.role == ("index" if found.kind == "dcp" else "weights")
-            }
+            listed = {record.name for record in _checked_records(manifest, found)}
             if listed == names or (numbered and listed & names):
                 return name, manifest
     return "", None

@@ -50,6 +50,11 @@ def some(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(lines[:most]) + (f" and {len(lines) - most} more" if len(lines) > most else "")
 
 
+def is_text(name: str) -> bool:
+    """Whether UTF-8 can hold it."""
+    return name.isascii() or name.encode(errors="replace").decode() == name
+
+
 def one_line(message: str, most: int) -> str:
     text = "; ".join(line.strip() for line in message.splitlines())
     return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -16,10 +16,9 @@ from shardflow.comparing.operands import Operand
 from shardflow.dtypes import DType
 from shardflow.index import Box, Shape, extent, slices_in, whole, with_axis
 from shardflow.keymap import is_extra
-from shardflow.verifier.blocks import Piece, Side, batched, tiles
+from shardflow.verifier.blocks import Piece, Side, run_blocks, tiles
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.values import differences
-from shardflow.workers import run_workers
 from shardflow.workspace import Workspace
 
 _CACHED_SLAB = 1 << 17
@@ -137,11 +136,7 @@ def measure_pairs(
                             unequal.add((number, box))
             return sum(math.prod(extent(box)) * pairs[number][0].dtype.size for number, box in batch)
 
-        def hire(stop: object) -> Callable[[list[_Block]], int]:
-            workspace = Workspace(share, device)
-            return lambda batch: work(workspace, batch)
-
-        run_workers(share.workers, batched(units, 2 * block), hire, report)
+        run_blocks(units, 2 * block, work, share, device, report)
 
     run(blocks(range(len(pairs)), set()), False, report)
     differing = sorted(number for number, gap in gaps.items() if gap.differing)

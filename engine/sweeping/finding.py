@@ -17,6 +17,7 @@ from shardflow.sidecars import is_sidecar
 from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
 from shardflow.tokenizer.archives import is_tokenizer
+from shardflow.wording import is_text
 
 _TEMPORARY = re.compile(r"(?i)[._]?te?mp|tmp[-_.].*|.*[-_.](tmp|temp|partial|unfinished)")
 _STATE_FOLDERS = ("trainer", "dataloader")
@@ -76,7 +77,7 @@ def find_checkpoints(tree: Tree, root_has_step: bool) -> Finds:
                 finds.problems[path] = (
                     f"another checkpoint beside it would also be published as {candidate.name}"
                 )
-            elif path.encode(errors="replace").decode() != path:
+            elif not is_text(path):
                 finds.problems[path] = "its name is not valid UTF-8"
             else:
                 finds.checkpoints.append(

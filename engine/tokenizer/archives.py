@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from shardflow.errors import RequestError
+from shardflow.errors import RequestError, RottenError
 from shardflow.formats import impostor, read_index, torch_legacy, torch_reader, zip_reader
 from shardflow.index import Stored
 from shardflow.storage.folder import File
@@ -37,6 +37,12 @@ def archive_fault(file: File, name: str) -> str | None:
     if name.endswith(".jit") and not any(record.filename.endswith("/constants.pkl") for record in listed):
         return f"{name}: this is a zip archive, but not TorchScript"
     return None
+
+
+def check_crcs(file: File, url: str, advice: str = "") -> None:
+    """Reads it whole. `file` may be a copy of the one at `url`."""
+    if rotten := torch_reader.rotten_records(file):
+        raise RottenError(f"{url} has changed since it was saved", rotten, advice)
 
 
 def statistics_tensors(file: File, config: TokenizerConfig) -> tuple[Stored, Stored]:

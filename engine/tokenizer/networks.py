@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from shardflow.errors import RequestError, RottenError, storage_errors
-from shardflow.formats.torch_reader import rotten_records
+from shardflow.errors import RequestError, storage_errors
 from shardflow.storage.cache import local_copy
 from shardflow.storage.folder import File
 from shardflow.storage.locate import locate_folder
-from shardflow.tokenizer.archives import DECODER, ENCODER, archive_fault
+from shardflow.tokenizer.archives import DECODER, ENCODER, archive_fault, check_crcs
 from shardflow.tokenizer.configs import TokenizerConfig, tokenizer_config
 from shardflow.tokenizer.placement import as_device, as_dtype, recast, traced_dtype
 from shardflow.wording import printable, some
@@ -191,8 +190,7 @@ def _load_archive(
             """torch checks no CRC."""
             if fault := archive_fault(copy, name):
                 raise RequestError(f"cannot load {file.url}", [fault])
-            if rotten := rotten_records(copy):
-                raise RottenError(f"{file.url} has changed since it was saved", rotten)
+            check_crcs(copy, file.url)
 
         local = local_copy(file, check)
     try:

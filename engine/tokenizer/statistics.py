@@ -10,14 +10,13 @@ import einops
 import torch
 
 from shardflow.budget import MIB, Reads
-from shardflow.errors import RequestError, RottenError, storage_errors
-from shardflow.formats.torch_reader import rotten_records
+from shardflow.errors import RequestError, storage_errors
 from shardflow.index import whole
 from shardflow.lazy import Node, Slice
 from shardflow.loading import load_tensors
 from shardflow.storage.folder import File
 from shardflow.storage.locate import locate_folder
-from shardflow.tokenizer.archives import STATISTICS, has_statistics, statistics_tensors
+from shardflow.tokenizer.archives import STATISTICS, check_crcs, has_statistics, statistics_tensors
 from shardflow.tokenizer.configs import TokenizerConfig, tokenizer_config
 from shardflow.tokenizer.placement import as_device, as_dtype
 
@@ -65,8 +64,7 @@ def read_statistics(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each [C, T], for all the latent frames that the file covers."""
     stored = statistics_tensors(file, config)
-    if rotten := rotten_records(file):
-        raise RottenError(f"{file.url} has changed since it was saved", rotten)
+    check_crcs(file, file.url)
     nodes: dict[str, Node] = {
         name: Slice(t, whole(t.shape)) for name, t in zip(("mean", "std"), stored, strict=True)
     }

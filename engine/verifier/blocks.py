@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import einops
 import torch
 
+from shardflow.budget import Share
 from shardflow.chunks import Patchwork, needs_joining
 from shardflow.index import Box, Rank, Shape, Stored, whole, with_axis
 from shardflow.keymap import Arrangement
 from shardflow.layouts.table import Row
+from shardflow.workers import run_workers
+from shardflow.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -33,7 +36,7 @@ def tiles(box: Box, most: int, rows_together: int = 1) -> Iterator[Box]:
         )
 
 
-def batched(blocks: Iterable[tuple[T, int]], room: int) -> Iterator[list[T]]:
+def _batched(blocks: Iterable[tuple[T, int]], room: int) -> Iterator[list[T]]:
     """Small blocks go together, up to `room` of their sizes, so that their reads can."""
     batch: list[T] = []
     used = 0
@@ -44,6 +47,23 @@ def batched(blocks: Iterable[tuple[T, int]], room: int) -> Iterator[list[T]]:
         batch.append(block)
         used += size
     yield batch
+
+
+def run_blocks(
+    blocks: Iterable[tuple[T, int]],
+    room: int,
+    work: Callable[[Workspace, list[T]], int],
+    share: Share,
+    device: torch.device,
+    report: Callable[[int], None],
+) -> None:
+    """Hands the blocks in batches to workers that have a workspace each. `work` returns the bytes done."""
+
+    def hire(stop: object) -> Callable[[list[T]], int]:
+        workspace = Workspace(share, device)
+        return lambda batch: work(workspace, batch)
+
+    run_workers(share.workers, _batched(blocks, room), hire, report)
 
 
 @dataclass(frozen=True)

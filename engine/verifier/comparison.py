@@ -12,10 +12,9 @@ from shardflow.budget import Reads, for_reading
 from shardflow.index import Box, extent, slices_in, whole
 from shardflow.recipe import Replicas
 from shardflow.verifier import values
-from shardflow.verifier.blocks import Piece, Side, batched, tiles
+from shardflow.verifier.blocks import Piece, Side, run_blocks, tiles
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.tally import Difference, Tally
-from shardflow.workers import run_workers
 from shardflow.workspace import Workspace
 
 _Read = list[tuple[Piece, torch.Tensor]]
@@ -42,12 +41,7 @@ class Walk:
         reads = Reads.of([tensor.file for side in self._sides() for tensor in side.ranks[0].values()])
         # Half of each share is for temporaries: joined strips, reordered rows, casts and masks.
         share, block = for_reading(memory // 2, 2, reads)
-
-        def hire(stop: object) -> Callable[[list[_Block]], int]:
-            workspace = Workspace(share, device)
-            return lambda batch: self._check_batch(workspace, batch)
-
-        run_workers(share.workers, batched(self._blocks(2 * block), 2 * block), hire, report)
+        run_blocks(self._blocks(2 * block), 2 * block, self._check_batch, share, device, report)
 
     def _sides(self) -> list[Side]:
         return [self.source] if self.output is None else [self.source, self.output]

@@ -11,9 +11,8 @@ from shardflow.budget import Reads, for_reading
 from shardflow.chunks import Chunk, Chunked
 from shardflow.index import Box, Rank, Stored, extent, moved
 from shardflow.verifier import values
-from shardflow.verifier.blocks import batched, tiles
+from shardflow.verifier.blocks import run_blocks, tiles
 from shardflow.verifier.tally import Difference, Tally
-from shardflow.workers import run_workers
 from shardflow.workspace import Workspace
 
 _Block = tuple[str, Chunk, Stored, Box]
@@ -54,8 +53,4 @@ def check_chunk_copies(
                     tally.add(tally.chunk_drift, key, files, Difference.of(mask, box, gap))
         return 0
 
-    def hire(stop: object) -> Callable[[list[_Block]], int]:
-        workspace = Workspace(share, device)
-        return lambda batch: check(workspace, batch)
-
-    run_workers(share.workers, batched(blocks(), 2 * block), hire, lambda done: alive())
+    run_blocks(blocks(), 2 * block, check, share, device, lambda done: alive())
