@@ -44,6 +44,7 @@ def convert(
         str | None, typer.Argument(help="The folder to publish into.", show_default=False)
     ] = None,
     tp: o.Tp = None,
+    pp: o.Pp = None,
     layout: o.Layout = None,
     layout_option: o.LayoutOption = None,
     format: o.Format = None,
@@ -112,7 +113,7 @@ def inspect(
     json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
-    """Show a checkpoint's format, layout, model, ranks, tensors and legal TP sizes, from its headers."""
+    """Show a checkpoint's format, layout, model, ranks and tensors, and where it can go, from its headers."""
     from shardflow.inspection import inspect_source
     from shardflow.recipe import Recipe
     from shardflow.summaries import describe_inspection

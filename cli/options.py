@@ -13,6 +13,7 @@ def _option(panel: str, flag: str, metavar: str | None, text: str) -> Any:
 
 
 Tp = Annotated[str | None, _option(_OUTPUT, "--tp", "N", "Tensor-parallel ranks to write. Default: 1.")]
+Pp = Annotated[str | None, _option(_OUTPUT, "--pp", "N", "Pipeline stages, where the layout has them.")]
 DpShard = Annotated[
     str | None, _option(_MESH, "--dp-shard", "N", "FSDP shards; -1 takes the rest of the world.")
 ]
@@ -20,7 +21,14 @@ DpReplicate = Annotated[str | None, _option(_MESH, "--dp-replicate", "N", "Data-
 Cp = Annotated[str | None, _option(_MESH, "--cp", "N", "Context-parallel ranks, over which FSDP shards too.")]
 WorldSize = Annotated[str | None, _option(_MESH, "--world-size", "N", "Default: the product of the degrees.")]
 Layout = Annotated[
-    str | None, _option(_OUTPUT, "--layout", "NAME", "cosmos, cosmos-te or hf. Default: the source's.")
+    str | None,
+    _option(
+        _OUTPUT,
+        "--layout",
+        "NAME|FILE",
+        "hf, vllm, sglang, meta, torchtitan, megatron, cosmos, cosmos-te, or your own file. "
+        "Default: the source's.",
+    ),
 ]
 LayoutOption = Annotated[
     list[str] | None,
@@ -70,7 +78,7 @@ Model = Annotated[
         "A preset (cosmos-4b), config.json, params.json, model folder or hf:// repo.",
     ),
 ]
-SourceLayout = Annotated[str | None, _option(_SOURCE, "--source-layout", "NAME", "Default: detected.")]
+SourceLayout = Annotated[str | None, _option(_SOURCE, "--source-layout", "NAME|FILE", "Default: detected.")]
 SourceTp = Annotated[
     str | None, _option(_SOURCE, "--source-tp", "N", "Read the source's rank files, and expect this many.")
 ]

@@ -1,10 +1,10 @@
-"""Entries that binding leaves out, put back for a target or a comparison that needs them."""
+"""Entries that binding leaves out, put back for a target that can hold them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from shardflow.binding import TIED, Bound, table
+from shardflow.binding import Bound
 from shardflow.errors import RequestError
 from shardflow.index import DIFFERS_BY_RANK, Tensor
 from shardflow.keymap import Weight, extra_row
@@ -16,23 +16,8 @@ from shardflow.model import Axis
 class _Addition:
     row: Row
     weight: Weight
-    tensors: list[Tensor]
-    """By rank."""
+    tensor: Tensor
     origin: str
-
-
-def with_tied_head(bound: Bound) -> Bound:
-    """A tied table under both its names."""
-    model, arrangement, keys = bound.identity.model, bound.arrangement, bound.remapped
-    embedding = next((row for row in arrangement.rows if row.parts == ("embedding",)), None)
-    if model is None or not model.tied or embedding is None or "head" in arrangement.weights:
-        return bound
-    head = next(row for row, _ in table(arrangement.layout, model) if row.parts == ("head",))
-    origin = next(
-        (key for key, why in keys.left_out.items() if why.startswith(TIED)), keys.origins[embedding.key]
-    )
-    tensors = [rank[embedding.key] for rank in keys.ranks]
-    return _with(bound, [_Addition(head, arrangement.weights["embedding"], tensors, origin)])
 
 
 def with_pickled_entries(bound: Bound) -> Bound:
@@ -43,7 +28,7 @@ def with_pickled_entries(bound: Bound) -> Bound:
             if value.unfold() == {(): DIFFERS_BY_RANK}:
                 unequal.append((key, ""))
             weight = Weight((Axis(value.stored.nbytes, "bytes"),), value.stored.dtype)
-            added.append(_Addition(extra_row(key, COPY), weight, [value.stored], origin))
+            added.append(_Addition(extra_row(key, COPY), weight, value.stored, origin))
     if unequal:
         advice = "Leave them out with --drop."
         raise RequestError("the ranks saved different values, and a mesh has room for one", unequal, advice)
@@ -54,7 +39,7 @@ def _with(bound: Bound, added: list[_Addition]) -> Bound:
     keys, before, restored = bound.remapped, bound.arrangement, {each.origin for each in added}
     remapped = replace(
         keys,
-        ranks=[rank | {each.row.key: each.tensors[n] for each in added} for n, rank in enumerate(keys.ranks)],
+        ranks=[rank | {each.row.key: each.tensor for each in added} for rank in keys.ranks],
         origins=keys.origins | {each.row.key: each.origin for each in added},
         left_out={key: why for key, why in keys.left_out.items() if key not in restored},
     )

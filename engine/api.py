@@ -11,6 +11,7 @@ from shardflow.budget import Reads
 from shardflow.errors import RequestError
 from shardflow.inspection import inspect_source
 from shardflow.job import Job
+from shardflow.pipeline import counted_from_zero
 from shardflow.planner import canonical_tensors, rank_tensors
 from shardflow.progress import Silent
 from shardflow.recipe import Recipe
@@ -83,7 +84,7 @@ def load(
     *,
     tp: int = 1,
     rank: int = 0,
-    layout: str | None = None,
+    layout: Url | None = None,
     device: str | torch.device = "cpu",
     **options: Any,
 ) -> dict[str, torch.Tensor]:
@@ -94,21 +95,23 @@ def load(
 
     _refuse_output_options("load", options)
     recipe = Recipe(source=url, tp=tp, layout=layout, device=device, **options)
-    if not isinstance(rank, int) or not 0 <= rank < recipe.tp:
+    if not isinstance(rank, int) or not 0 <= rank < recipe.tp * recipe.pp:
+        mesh = f"tp={recipe.tp}" + (f" and pp={recipe.pp}" if recipe.pp > 1 else "")
         raise RequestError(
-            f"there is no rank {rank!r} at tp={recipe.tp}: ranks count from 0 to {recipe.tp - 1}"
+            f"there is no rank {rank!r} at {mesh}: ranks count from 0 to {recipe.tp * recipe.pp - 1}"
         )
     target_device = choose_device(recipe.device)
     with Job(recipe) as job:
         source = stages.fetch(job)
-        target = aim(source, stages.remap(job, source), recipe, to_files=False)
+        target = aim(source, stages.remap(job, source), recipe, "load")
         with job.stage("load"), source.pinned():
             check_source(source.url, target.keymap, recipe.memory, target_device, chunks_too=True)
             nodes = rank_tensors(target.keymap, canonical_tensors(target.keymap), rank)
             tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.files))
     for warning in target.warnings:
         warnings.warn(printable(warning), stacklevel=2)
-    return tensors
+    local = target.keymap.target.layout.naming.local_layers
+    return counted_from_zero(tensors, local) if local else tensors
 
 
 def _refuse_output_options(call: str, options: dict[str, Any]) -> None:

@@ -10,13 +10,13 @@ from typing import Literal
 
 from shardflow.errors import RequestError
 from shardflow.formats.dcp_reader import METADATA, RANK_METADATA
-from shardflow.layouts import LAYOUTS, RANK_PATTERNS
+from shardflow.layouts import NAMINGS, NOTES, RANK_PATTERNS
 from shardflow.layouts.names import INDEX_SUFFIX, PART, WORLD_RANK
 
 _WEIGHTS = re.compile(r".+\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?")
 RANK_STATE = re.compile(r"(?P<name>.+)_(optim|scheduler)_mp_(?P<rank>[0-9]{1,6})\.pt")
 _TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
+    r"(optimizer|scheduler|scaler|training_args|train_state|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
 )
 TRANSFORMERS_ORDER = [
     name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
@@ -36,11 +36,17 @@ class Candidate:
     members: dict[int, str] = field(default_factory=dict)
     """Files by rank, or by part."""
     kind: Kind = "files"
-    sharded: bool = False
+    places: dict[tuple[int, int, int], str] = field(default_factory=dict)
+    """For files that are named as ranks: each by its stage, rank and part."""
+    nameless: bool = False
     stated_count: int | None = None
     """The number of ranks or parts, where the names tell it."""
     beside: list[str] = field(default_factory=list)
     """The ranks that are read instead if the file holds no weights."""
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self.places)
 
     def files(self) -> list[str]:
         return [self.members[number] for number in sorted(self.members)] or [self.label]
@@ -65,18 +71,26 @@ def candidates(files: Iterable[str]) -> list[Candidate]:
             ranks = found.setdefault(key, Candidate(match["name"], file, kind="dtensors", stated_count=world))
             ranks.members[int(match["rank"])] = file
         elif match := next(filter(None, (pattern.fullmatch(file) for pattern in RANK_PATTERNS)), None):
-            tp = int(match["tp"]) if "tp" in match.groupdict() else None
-            key = (match.re, match["name"], tp, file.rpartition(".")[2])
-            ranks = found.setdefault(key, Candidate(match["name"], file, sharded=True, stated_count=tp))
-            if (other := ranks.members.setdefault(int(match["rank"]), file)) != file:
-                raise RequestError(f"{other} and {file} both claim to be rank {int(match['rank'])}")
+            fields = match.groupdict()
+            name, tp = fields.get("name"), int(fields["tp"]) if "tp" in fields else None
+            key = (match.re, name, tp, file.rpartition(".")[2])
+            ranks = found.setdefault(
+                key, Candidate(name or "model", file, nameless=not name, stated_count=tp)
+            )
+            stage, rank, part = (int(fields.get(field) or 0) for field in ("stage", "rank", "part"))
+            if (other := ranks.places.setdefault((stage, rank, part), file)) != file:
+                raise RequestError(f"{other} and {file} both claim to be rank {rank}")
         elif match := PART.fullmatch(file):
             index = match["name"] + match["suffix"] + INDEX_SUFFIX
             found.setdefault(index, Candidate(match["name"], index)).members[len(found[index].members)] = file
         elif _WEIGHTS.fullmatch(file):
             found.setdefault(file, Candidate(stem(file), file))
+    for ranks in (candidate for candidate in found.values() if candidate.sharded):
+        ranks.members = {number: file for number, (_, file) in enumerate(sorted(ranks.places.items()))}
     if METADATA in found and found[METADATA].files() == [METADATA] and len(found) > 1:
         del found[METADATA]  # some other program's
+    elif METADATA in found:
+        found = {key: candidate for key, candidate in found.items() if key not in NOTES}
     return [c for c in found.values() if not _TRAINER_STATE.fullmatch(c.label)] or list(found.values())
 
 
@@ -88,8 +102,7 @@ def state_files(files: list[str], name: str) -> list[str]:
 
 def has_placeholder(candidate: Candidate) -> bool:
     """Such ranks and NAME.pt are one checkpoint."""
-    namings = (layout.naming for layout in LAYOUTS.values())
-    return any(naming.placeholder and naming.pattern.fullmatch(candidate.label) for naming in namings)
+    return any(naming.placeholder and naming.match(candidate.label) for naming in NAMINGS)
 
 
 def one_form_each(everything: list[Candidate], stands_apart: Callable[[str], bool]) -> list[Candidate]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from shardflow.errors import RequestError
-from shardflow.model import MAX_LAYERS, Model
+from shardflow.model import MAX_EXPERTS, MAX_LAYERS, Model
 from shardflow.wording import suggestion
 
 _COSMOS_4B = Model("cosmos", 16, 4096, 32, 8, 128, 14336, 64000, 64000, qk_norm=True, rope="v2")
@@ -28,10 +28,11 @@ PRESETS = {
     "cosmos-12b": _COSMOS_12B,
     "cosmos-13b": video2world(_COSMOS_12B),
 }
-HF_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+HF_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+PARAMS = "params.json"
 
 Config = Mapping[str, Any]
-_Size = Annotated[int, Field(strict=True, gt=0, lt=1 << 40)]
+Size = Annotated[int, Field(strict=True, gt=0, lt=1 << 40)]
 _Layers = Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
 _Flag = Annotated[bool | None, Field(strict=True)]
 _Schema = TypeVar("_Schema", bound=BaseModel)
@@ -39,28 +40,33 @@ _Schema = TypeVar("_Schema", bound=BaseModel)
 
 class _HfConfig(BaseModel):
     num_hidden_layers: _Layers
-    hidden_size: _Size
-    num_attention_heads: _Size
-    intermediate_size: _Size
-    vocab_size: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
+    hidden_size: Size
+    num_attention_heads: Size
+    intermediate_size: Size
+    vocab_size: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
     attention_bias: _Flag = None
     mlp_bias: _Flag = None
     tie_word_embeddings: _Flag = None
     architectures: list[str] | None = None
+    num_local_experts: Size | None = None
+    num_experts: Size | None = None
+    moe_intermediate_size: Size | None = None
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
 
 
 class _CosmosParams(BaseModel):
     n_layers: _Layers
-    dim: _Size
-    n_heads: _Size
-    ffn_hidden_size: _Size
-    vocab_size: _Size
-    n_kv_heads: _Size | None = None
-    head_dim: _Size | None = None
-    embedding_rows: _Size | None = None
-    context_dim: _Size | None = None
+    dim: Size
+    n_heads: Size
+    ffn_hidden_size: Size
+    vocab_size: Size
+    n_kv_heads: Size | None = None
+    head_dim: Size | None = None
+    embedding_rows: Size | None = None
+    context_dim: Size | None = None
     use_qk_normalization: _Flag = None
     pytorch_rope_version: Literal["v1", "v2"] | None = None
 
@@ -85,7 +91,7 @@ def parse_json(data: bytes, url: str) -> dict[str, Any]:
     return document
 
 
-def _validated(schema: type[_Schema], config: Config, url: str) -> _Schema:
+def validated(schema: type[_Schema], config: Config, url: str) -> _Schema:
     try:
         return schema.model_validate(config)
     except ValidationError as error:
@@ -107,9 +113,9 @@ def hf_model(config: Config, url: str) -> Model | None:
     family = config["model_type"]
     if family not in HF_FAMILIES:
         return None
-    fields = _validated(_HfConfig, config, url)
+    fields = validated(_HfConfig, config, url)
     heads, tied = fields.num_attention_heads, bool(fields.tie_word_embeddings)
-    attention_bias = bool(fields.attention_bias) and family in ("llama", "qwen3")
+    attention_bias = bool(fields.attention_bias) and family in ("llama", "qwen3", "qwen3_moe")
     return Model(
         family,
         layers=fields.num_hidden_layers,
@@ -120,19 +126,52 @@ def hf_model(config: Config, url: str) -> Model | None:
         ffn=fields.intermediate_size,
         vocab=fields.vocab_size,
         embedding_rows=fields.vocab_size,
-        qk_norm=family == "qwen3",
+        qk_norm=family.startswith("qwen3"),
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=bool(fields.mlp_bias) and family == "llama",
         tied=tied,
         has_head=not tied and all(name.endswith("ForCausalLM") for name in fields.architectures or ()),
+        **_experts(family, fields, url),
     )
+
+
+def _experts(family: str, fields: _HfConfig, url: str) -> dict[str, Any]:
+    if family not in ("mixtral", "qwen3_moe"):
+        return {}
+    layers, experts = fields.num_hidden_layers, fields.num_experts or fields.num_local_experts
+    width = fields.intermediate_size if family == "mixtral" else fields.moe_intermediate_size
+    if not experts or not width or experts * layers > MAX_EXPERTS:
+        problem = f"expected the width of an expert and their number, up to {MAX_EXPERTS:,} over all layers"
+        raise RequestError(f"{url} does not describe a model", [problem])
+    listed, step = set(fields.mlp_only_layers or ()), fields.decoder_sparse_step
+    dense = tuple(i for i in range(layers) if family != "mixtral" and (i in listed or (i + 1) % step))
+    return {"experts": experts, "expert_ffn": width, "dense_layers": dense}
+
+
+def rotary(config: Config) -> tuple[Any, dict[str, Any]]:
+    """The base, and any scaling with its `rope_type`, from the fields of transformers 4 or 5."""
+    stated = config.get("rope_parameters") or config.get("rope_scaling")
+    scaling = dict(stated) if isinstance(stated, dict) else {}
+    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or 10000.0
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return theta, {} if kind == "default" else scaling | {"rope_type": kind}
+
+
+def as_json(document: object) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def is_cosmos(params: Config) -> bool:
+    """Meta's params.json has many of the same fields, but derives the width of the MLP."""
+    fields = params["model"] if isinstance(params.get("model"), dict) else params
+    return "ffn_hidden_size" in fields or not {"multiple_of", "hidden_dim"} & set(fields)
 
 
 def cosmos_model(params: Config, url: str) -> Model:
     if isinstance(params.get("model"), dict):
         params = params["model"]
-    fields = _validated(_CosmosParams, params, url)
+    fields = validated(_CosmosParams, params, url)
     # A misspelt optional field would silently mean its default, and the rotary version shows in no shape.
     absent = [field for field in _CosmosParams.model_fields if field not in params]
     misspelt = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardflow.candidates import (
     RANK_STATE,
@@ -38,6 +38,13 @@ class Found:
     beside: str | None = None
     """The index, or the weightless file beside the ranks."""
     ignored: tuple[str, ...] = ()
+    pp: int = 1
+    """The stages that the names tell. `ranks` lists one after the other."""
+    nameless: bool = False
+
+    def within(self, folder: str) -> Found:
+        """As seen from outside a folder, whose name ends in its slash."""
+        return replace(self, ranks=[[folder + name for name in rank] for rank in self.ranks])
 
 
 def discover(
@@ -160,10 +167,38 @@ def _ranks(
     # Optimizer files show ranks that must exist. They cannot show that there are no more.
     states = [int(m["rank"]) for m in map(RANK_STATE.fullmatch, files) if m and m["name"] == ranks.name]
     stated = ranks.stated_count or tp
-    expected = stated or max([*ranks.members, *states]) + 1
-    members = [[file] for file in ranks.files()]
-    numbering = sorted(ranks.members), expected
-    return Found(ranks.name, members, numbering, stated is not None, beside=beside, ignored=ignored)
+    url, stages = folder.url if ranks.nameless else folder.url_of(ranks.name), _by_stage(ranks)
+    expected = stated or max([*(rank for _, rank, _ in ranks.places), *states]) + 1
+    if (pp := max(stages) + 1) > 1:
+        if missing := set(range(pp)) - set(stages):
+            raise IncompleteError(f"{url} should have {pp} stages, but lacks stage {number_ranges(missing)}")
+        for stage, held in stages.items():
+            check_ranks(url, list(held), expected, f" on stage {stage}")
+    for parts in (parts for held in stages.values() for parts in held.values()):
+        if missing := set(range(max(parts))) - set(parts):
+            raise IncompleteError(
+                f"{folder.url_of(parts[max(parts)])} lacks part {number_ranges(missing)} before it"
+            )
+    members = [list(parts.values()) for held in stages.values() for parts in held.values()]
+    numbering = list(stages[0]), expected
+    return Found(
+        ranks.name,
+        members,
+        numbering,
+        stated is not None,
+        beside=beside,
+        ignored=ignored,
+        pp=pp,
+        nameless=ranks.nameless,
+    )
+
+
+def _by_stage(ranks: Candidate) -> dict[int, dict[int, dict[int, str]]]:
+    """Then by rank and by part, each in order."""
+    stages: dict[int, dict[int, dict[int, str]]] = {}
+    for (stage, rank, part), file in sorted(ranks.places.items()):
+        stages.setdefault(stage, {}).setdefault(rank, {})[part] = file
+    return stages
 
 
 def check_ranks(url: str, present: list[int], expected: int, witness: str = "") -> None:

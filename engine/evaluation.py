@@ -10,7 +10,20 @@ import torch
 
 from shardflow import numerics
 from shardflow.index import Box, Tensor, slices_in, with_axis
-from shardflow.lazy import Cast, Concat, Mean, Node, Rearrange, Slice, Zeros, slices
+from shardflow.lazy import (
+    Cast,
+    Concat,
+    Literal,
+    Mean,
+    Node,
+    Rearrange,
+    Slab,
+    Slice,
+    Stack,
+    Transpose,
+    Zeros,
+    slices,
+)
 from shardflow.workspace import Workspace, carrier
 
 _Leaves = dict[Slice, torch.Tensor]
@@ -31,6 +44,11 @@ def _fill(node: Node, out: torch.Tensor, leaves: _Leaves, device: torch.device) 
             pieces = torch.split(out, [part.shape[axis] for part in parts], axis)
             for part, piece in zip(parts, pieces, strict=True):
                 _fill(part, piece, leaves, device)
+        case Stack(parts):
+            for part, piece in zip(parts, out.unbind(), strict=True):
+                _fill(part, piece, leaves, device)
+        case Transpose(source):
+            _fill(source, out.t(), leaves, device)
         case _:
             out.copy_(_value(node, leaves, device))
 
@@ -39,6 +57,12 @@ def _value(node: Node, leaves: _Leaves, device: torch.device) -> torch.Tensor:
     match node:
         case Slice():
             return leaves[node]
+        case Literal(data):
+            return torch.frombuffer(bytearray(data), dtype=carrier(node.dtype)).view(node.shape).to(device)
+        case Slab(source):
+            return _value(source, leaves, device)[0]
+        case Transpose(source):
+            return _value(source, leaves, device).t()
         case Rearrange(source, pattern, sizes):
             return einops.rearrange(_value(source, leaves, device), pattern, **dict(sizes))
         case Cast(source, key):

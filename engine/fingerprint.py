@@ -7,6 +7,7 @@ import posixpath
 import secrets
 from typing import Any
 
+from shardflow.layout_files import layout_name
 from shardflow.manifest import Manifest
 from shardflow.model import Model
 from shardflow.plan import Plan
@@ -22,7 +23,7 @@ OUTPUT_REVISION = 1
 _SHAPING = {
     "tp", "layout", "format", "name", "dtype", "keep_dtype", "source_layout", "source_tp", "layout_option",
     "default_remap", "select", "drop", "rename", "split", "replicate", "replicas", "max_file_size",
-    "dp_replicate", "cp",
+    "dp_replicate", "cp", "pp",
 }  # fmt: skip
 
 
@@ -32,13 +33,15 @@ def shaping_options(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", include=_SHAPING) | {
         "dp_shard": recipe.mesh.dp_shard,
         "companion": companions,
+        "layout": layout_name(recipe.layout),
+        "source_layout": layout_name(recipe.source_layout),
     }
 
 
 def changed_options(recipe: Recipe, release: Manifest) -> list[str]:
     """Where the recipe asks for other output than the release's did. What it leaves open cannot differ."""
     made = shaping_options(Recipe(source=".")) | release.recipe
-    asked = shaping_options(recipe) | {"layout": recipe.layout or release.source.layout}
+    asked = shaping_options(recipe) | ({} if recipe.layout else {"layout": release.source.layout})
     detected = ("format", "name", "source_layout", "source_tp")
     return [f for f, value in asked.items() if value != made[f] and (value is not None or f not in detected)]
 
@@ -55,7 +58,9 @@ def resolved_recipe(recipe: Recipe, source: Source, target: Target, plan: Plan) 
     }
 
 
-def fingerprint(recipe: dict[str, Any], source: Source, model: Model | None, plan: Plan) -> str:
+def fingerprint(
+    recipe: dict[str, Any], source: Source, model: Model | None, target: Target, plan: Plan
+) -> str:
     """Fields at their default are left out, so that adding an option changes no release's fingerprint.
 
     A file whose store tells no version is never taken for the one that an earlier run read."""
@@ -68,6 +73,10 @@ def fingerprint(recipe: dict[str, Any], source: Source, model: Model | None, pla
         "sidecars": {f.name: hashlib.sha256(f.data).hexdigest() for f in plan.small if f.role == "sidecar"},
     }
     facts |= {"companions": {c.name: _version(c.file) for c in plan.companions}} if plan.companions else {}
+    after = target.keymap.target
+    facts |= {"variant": dict(after.form.options)} if after.form.options != recipe["layout_option"] else {}
+    for side, arrangement in (("source rules", target.keymap.source), ("rules", after)):
+        facts |= {side: rules.model_dump()} if (rules := arrangement.layout.declaration) else {}
     return "sha256:" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

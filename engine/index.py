@@ -109,6 +109,8 @@ class Value:
     """What is inside, by relative path. Nothing is read or walked until this is called."""
     stored: Stored | None = None
     """Its bytes, where they are an item of their own, as in DCP."""
+    fields: Callable[[], Index] | None = field(default=None, compare=False)
+    """The attributes of a namespace, such as a trainer's arguments."""
 
     @property
     def plain(self) -> bool:

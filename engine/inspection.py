@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import replace
 
-from shardflow.binding import bind
+from shardflow.binding import Bound, bind
 from shardflow.errors import RequestError, storage_errors
-from shardflow.identify import Identity, identify
+from shardflow.identify import Identity, identify, plain_form
+from shardflow.keymap import Arrangement
+from shardflow.layouts import LAYOUTS
 from shardflow.layouts.plain import PLAIN
 from shardflow.manifest import KeyRecord, manifest_names
 from shardflow.recipe import Recipe
 from shardflow.remap import remap_keys
 from shardflow.reporting import source_record
 from shardflow.results import Inspection, TensorRecord
-from shardflow.source import read_source
-from shardflow.storage.locate import locate
-from shardflow.targeting import legal_tp
+from shardflow.source import Source, locate_source, read_source
+from shardflow.targeting import aim, legal_tp
 from shardflow.tokenizer.archives import STATISTICS, is_tokenizer
 from shardflow.tokenizer.configs import known_config
 from shardflow.tokenizer.description import describe_tokenizer
@@ -25,7 +27,7 @@ from shardflow.wording import Problem, collapse, some
 
 def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
     with storage_errors():
-        folder, name = locate(recipe.source, recipe.source_option)
+        folder, name = locate_source(recipe)
         with contextlib.closing(folder):
             files = {} if name else folder.files()
             if (
@@ -40,7 +42,7 @@ def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
     try:
         identity = identify(source, remapped.ranks, recipe)
     except RequestError as error:
-        identity = Identity(PLAIN, None)
+        identity = Identity(PLAIN, plain_form(source, remapped.ranks))
         problems += [error.headline, *error.problems, *error.advice.splitlines()]
     bound = bind(identity, remapped, recipe, source.manifest.splits if source.manifest else {})
     arrangement, tensors = bound.arrangement, bound.remapped.ranks[0]
@@ -49,7 +51,7 @@ def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
     if bound.unknown and not problems:
         note = f"no rule tells how to split {some(bound.unknown, 2)}. {identity.obstacle}".strip()
         (problems if arrangement.tp > 1 else warnings).append(note)
-    splittable = not bound.unknown and not identity.quantised
+    layouts = {} if problems else _reachable(source, bound, recipe)
     return Inspection(
         source=source_record(source, identity.layout),
         name=source.name,
@@ -57,13 +59,36 @@ def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
         parameters=sum(math.prod(weight.shape) for weight in arrangement.weights.values()),
         tensors=tuple(
             TensorRecord(
-                key=row.key, dtype=str(tensors[row.key].dtype), shape=tensors[row.key].shape, split=row.split
+                key=row.key,
+                dtype=str(tensors[row.key].dtype),
+                shape=tensors[row.key].shape,
+                split=row.stored_split,
             )
             for row in arrangement.rows
         ),
         left_out=tuple(KeyRecord(source=key, rule=rule) for key, rule in bound.remapped.left_out.items()),
-        legal_tp=() if problems else tuple(legal_tp(arrangement) if splittable else [1]),
+        legal_tp=() if problems else _sizes(bound, arrangement),
+        layouts=layouts,
         sidecars=tuple(source.description.sidecars),
         problems=tuple(collapse(problems)),
         warnings=tuple(warnings),
     )
+
+
+def _reachable(source: Source, bound: Bound, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    own, model, layouts = bound.arrangement.layout, bound.identity.model, {}
+    for layout in [
+        own,
+        *(x for x in LAYOUTS.values() if x is not own and model and model.family in x.families),
+    ]:
+        request = recipe.model_copy(update={"tp": bound.arrangement.tp if bound.identity.quantised else 1})
+        with contextlib.suppress(RequestError):
+            target = aim(replace(source, stated_target=None if layout is own else layout), bound, request)
+            layouts[layout.name] = _sizes(bound, target.keymap.target)
+    return layouts
+
+
+def _sizes(bound: Bound, arrangement: Arrangement) -> tuple[int, ...]:
+    if bound.identity.quantised:
+        return (bound.arrangement.tp,)
+    return (1,) if any(row.key in bound.unknown for row in arrangement.rows) else tuple(legal_tp(arrangement))

@@ -51,7 +51,7 @@ def current_name(key: str) -> str:
 
 
 def is_extra_state(key: str) -> bool:
-    return "_extra_state" in key.split(".")
+    return "_extra_state" in key.partition("/")[0].split(".")
 
 
 def container_of(index: Index) -> Path:

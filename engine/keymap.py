@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from shardflow.dtypes import DType
 from shardflow.index import Rank, Shape
-from shardflow.layouts.table import Layout, Row
+from shardflow.layouts.layout import Form, Layout
+from shardflow.layouts.table import Constant, Row
 from shardflow.model import Axis
 from shardflow.recipe import Replicas
 
@@ -28,21 +29,65 @@ class Weight:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a set of weights lies on `tp` ranks. Rows have their layer numbers filled in."""
+    """How a set of weights lies on the ranks. Keys are unique over all stages, with global layer numbers."""
 
     layout: Layout
-    tp: int
+    form: Form
     rows: tuple[Row, ...]
     weights: dict[str, Weight]
+    constants: tuple[Constant, ...] = ()
 
-    def block_shape(self, row: Row, part: str) -> Shape:
-        """One rank's share of one part, padding included."""
-        shape = self.weights[part].shape
-        return tuple(-(-n // self.tp) if axis == row.split else n for axis, n in enumerate(shape))
+    @property
+    def tp(self) -> int:
+        """The ranks of one stage, as a reader sees them."""
+        return 1 if self.form.chunked else self.form.tp
+
+    @property
+    def pp(self) -> int:
+        return 1 if self.form.chunked else self.form.pp
+
+    @property
+    def has_head(self) -> bool:
+        return any(row.tied or row.parts == ("head",) for row in self.rows)
+
+    def on_stage(self, stage: int) -> tuple[list[Row], list[Constant]]:
+        rows = [row for row in self.rows if self.pp == 1 or row.stages == (stage,)]
+        return rows, [each for each in self.constants if self.pp == 1 or each.stage == stage]
+
+    def share(self, row: Row, part: str) -> int:
+        """How much of one part a rank holds along the row's axis, padding included."""
+        axis = self.weights[part].axes[row.axis]
+        if row.split is None:
+            return axis.length
+        if row.repeats and axis.shared and axis.count < self.tp:
+            return axis.width
+        return (row.length or axis.length) // self.tp
 
     def stored_shape(self, row: Row) -> Shape:
-        first, *rest = (self.block_shape(row, part) for part in row.parts)
-        return (first[0] + sum(shape[0] for shape in rest), *first[1:]) if rest else first
+        parts = row.parts[: row.fused]
+        shape = list(self.weights[parts[0]].shape)
+        if row.groups:
+            shape[row.axis] = sum(self.weights[part].shape[row.axis] for part in parts) // self.tp
+        elif shape:
+            shape[row.axis] = sum(self.share(row, part) for part in parts)
+        return (*([row.stack] if row.stack else []), *(shape[::-1] if row.transposed else shape))
+
+    def uneven(self, row: Row, tp: int) -> str | None:
+        """Why a row cannot be split `tp` ways, if it cannot."""
+        if row.split is None:
+            return None
+        axes = [self.weights[part].axes[row.split] for part in row.parts[: row.fused]]
+        if row.padding:
+            padded = row.padding.length(axes[0].length, tp)
+            return f"{padded} padded rows do not divide by {tp}" if padded % tp else None
+        for axis in axes:
+            spare = (
+                tp % axis.count if (row.repeats or (row.groups and not row.order)) and axis.shared else None
+            )
+            if axis.count % tp and spare != 0:
+                return f"{axis.count} {axis.noun} do not divide by {tp}"
+        rows = sum(axis.length for axis in axes)
+        return f"{rows} fused rows do not divide by {tp}" if row.groups and rows % tp else None
 
 
 @dataclass(frozen=True)
@@ -59,5 +104,6 @@ def is_extra(row: Row) -> bool:
     return row.parts[0].startswith("extra:")
 
 
-def extra_row(key: str, split: int | None) -> Row:
-    return Row(key, f"extra:{key}", split)
+def extra_row(key: str, split: int | None, fused: int = 1) -> Row:
+    parts = [f"extra:{key}"] if fused == 1 else [f"extra:{number}\0{key}" for number in range(fused)]
+    return Row(key, tuple(parts), split)

@@ -36,9 +36,43 @@ class Zeros:
 
 
 @dataclass(frozen=True, slots=True)
+class Literal:
+    """A few bytes that are no part of the source: a scalar, or one row."""
+
+    data: bytes
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
 class Concat:
     parts: tuple[Node, ...]
     axis: int
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Along a new leading axis."""
+
+    parts: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Slab:
+    """Without its source's leading axis, which has the length 1."""
+
+    source: Node
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Transpose:
+    source: Node
     shape: Shape
     dtype: DType
 
@@ -71,7 +105,7 @@ class Mean:
     dtype: DType
 
 
-Node = Slice | Zeros | Concat | Rearrange | Cast | Mean
+Node = Slice | Zeros | Literal | Concat | Stack | Slab | Transpose | Rearrange | Cast | Mean
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -80,6 +114,18 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     first = parts[0].shape
     shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
     return Concat(tuple(parts), axis, shape, parts[0].dtype)
+
+
+def stack(parts: Sequence[Node]) -> Node:
+    return Stack(tuple(parts), (len(parts), *parts[0].shape), parts[0].dtype)
+
+
+def slab(node: Node, index: int) -> Node:
+    return Slab(narrow(node, 0, index, index + 1), node.shape[1:], node.dtype)
+
+
+def transpose(node: Node) -> Node:
+    return Transpose(node, node.shape[::-1], node.dtype)
 
 
 def narrow(node: Node, axis: int, start: int, stop: int) -> Node:
@@ -95,6 +141,15 @@ def crop(node: Node, box: Box) -> Node:
             return Slice(stored, tuple((o + a, o + b) for (o, _), (a, b) in zip(outer, box, strict=True)))
         case Zeros():
             return Zeros(shape, node.dtype)
+        case Literal(data):
+            first, last = box[0] if box else (0, 1)
+            return Literal(data[first * node.dtype.size : last * node.dtype.size], shape, node.dtype)
+        case Stack(parts):
+            return stack([crop(part, box[1:]) for part in parts[slice(*box[0])]])
+        case Slab(source):
+            return Slab(crop(source, ((0, 1), *box)), shape, node.dtype)
+        case Transpose(source):
+            return transpose(crop(source, box[::-1]))
         case Concat(parts, axis):
             (start, stop), offset, kept = box[axis], 0, []
             for part in parts:
@@ -140,9 +195,9 @@ def _origins(pattern: str, sizes: tuple[tuple[str, int], ...], period: int) -> l
 
 def children(node: Node) -> tuple[Node, ...]:
     match node:
-        case Concat(parts) | Mean(parts):
+        case Concat(parts) | Stack(parts) | Mean(parts):
             return parts
-        case Rearrange(source) | Cast(source):
+        case Slab(source) | Transpose(source) | Rearrange(source) | Cast(source):
             return (source,)
     return ()
 
@@ -166,8 +221,10 @@ def _footprint(node: Node) -> int:
     match node:
         case Slice(stored):
             return size * (1 + needs_joining(stored))
-        case Concat():
+        case Concat() | Stack() | Slab():
             return max(inner)
+        case Transpose():
+            return inner[0] + size
         case Rearrange():
             return inner[0] + 2 * size
         case Cast(source):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from shardflow.configs import parse_json
+from shardflow.declaration import Declaration
 from shardflow.errors import RequestError
 from shardflow.model import Model
 from shardflow.storage.folder import Folder, is_inner_path
@@ -33,6 +34,7 @@ class FileRecord(Record):
     size: int
     role: Literal["weights", "index", "sidecar", "placeholder", "companion"]
     rank: int | None = None
+    """Counted on through the stages."""
     checksum: str | None = None
     """`algorithm:hex`. Absent only in a dry run."""
     kept: bool = False
@@ -57,6 +59,7 @@ class SourceRecord(Record):
     format: str
     layout: str
     tp: int
+    pp: int = 1
     files: tuple[SourceFile, ...]
 
 
@@ -89,6 +92,10 @@ class Manifest(Record):
     source: SourceRecord
     recipe: dict[str, Any]
     layout: str
+    variant: dict[str, str] = {}
+    """The layout's options: those that were given, and those kept from the source."""
+    declaration: Declaration | None = None
+    """The rules of a layout file."""
     format: str
     mesh: Mesh
     model: Model | None
@@ -101,9 +108,9 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _has_every_rank(self) -> Self:
         ranks = {file.rank for file in self.weights()}
-        complete = len(ranks) == self.mesh.tp and ranks == set(range(len(ranks)))
+        complete = len(ranks) == self.mesh.tp * self.mesh.pp and ranks == set(range(len(ranks)))
         if not ranks or not (complete or self.format == "dcp"):  # there, a rank with no chunk has no file
-            raise ValueError(f"its files do not make up {self.mesh.tp} ranks")
+            raise ValueError(f"its files do not make up {self.mesh.tp * self.mesh.pp} ranks")
         return self
 
     def to_bytes(self) -> bytes:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_LAYERS = 10_000
+MAX_EXPERTS = 500_000
+"""Over all layers."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Axis:
     count: int
     noun: str
     width: int = 1
+    shared: bool = False
+    """Several ranks may hold the same unit, in a layout that repeats them."""
 
     @property
     def length(self) -> int:
@@ -45,15 +49,20 @@ class Model:
     """Cosmos's rotary version, if known: v1 pairs adjacent rows of a head; v2, the default, its halves."""
     qk_norm_order: Literal["keep", "reorder"] | None = None
     """Whether qk norms follow v1's row order between the backends, if the user has said."""
+    experts: int = 0
+    expert_ffn: int = 0
+    dense_layers: tuple[int, ...] = ()
+    """In a mixture of experts, the layers that have one MLP instead."""
 
     def tensors(self) -> dict[str, tuple[Axis, ...]]:
-        """Canonical names, with `{i}` for the layer. Weights are [out, in]; rotary rows are half-split."""
+        """Canonical names, with `{i}` for the layer and `{e}` for the expert.
+
+        Weights are [out, in]; rotary rows are half-split."""
         dim, dim_in = Axis(self.dim, "rows"), Axis(self.dim, "columns")
         queries, keys = (
             Axis(self.heads, "heads", self.head_dim),
-            Axis(self.kv_heads, "KV heads", self.head_dim),
+            Axis(self.kv_heads, "KV heads", self.head_dim, shared=True),
         )
-        hidden = Axis(self.ffn, "rows")
         layer: dict[str, tuple[Axis, ...]] = {"mlp.norm": (dim,)}
 
         def linear(name: str, rows: Axis, columns: Axis, bias: bool) -> None:
@@ -71,9 +80,14 @@ class Model:
             linear(f"{block}.out", dim, queries, self.out_bias)
             if self.qk_norm:
                 layer[f"{block}.q_norm"] = layer[f"{block}.k_norm"] = (Axis(self.head_dim, "rows"),)
-        linear("mlp.gate", hidden, dim_in, self.mlp_bias)
-        linear("mlp.up", hidden, dim_in, self.mlp_bias)
-        linear("mlp.down", dim, Axis(self.ffn, "columns"), self.mlp_bias)
+        mlps = {"mlp": self.ffn} if not self.experts or self.dense_layers else {}
+        if self.experts:
+            layer["experts.router"] = (Axis(self.experts, "experts"), dim_in)
+            mlps["experts.{e}"] = self.expert_ffn
+        for block, width in mlps.items():
+            linear(f"{block}.gate", Axis(width, "rows"), dim_in, self.mlp_bias)
+            linear(f"{block}.up", Axis(width, "rows"), dim_in, self.mlp_bias)
+            linear(f"{block}.down", dim, Axis(width, "columns"), self.mlp_bias)
         return {
             "embedding": (Axis(self.embedding_rows, "rows"), dim_in),
             **{f"layers.{{i}}.{name}": axes for name, axes in layer.items()},
@@ -81,10 +95,19 @@ class Model:
             "head": (Axis(self.vocab, "rows"), dim_in),
         }
 
+    def layers_with(self, tensor: str) -> list[int]:
+        """The layers that have a canonical tensor."""
+        block = tensor.removeprefix("layers.{i}.")
+        if not self.experts or block == "mlp.norm" or not block.startswith(("mlp.", "experts.")):
+            return list(range(self.layers))
+        dense = set(self.dense_layers)
+        return [layer for layer in range(self.layers) if (layer in dense) == block.startswith("mlp.")]
+
     def describe(self) -> str:
+        mlp = f"{self.experts} experts of {self.expert_ffn}" if self.experts else f"ffn {self.ffn}"
         text = (
             f"{self.family}: {self.layers} layers, dim {self.dim}, {self.heads} heads ({self.kv_heads} KV) "
-            f"of {self.head_dim}, ffn {self.ffn}, vocabulary {self.vocab}"
+            f"of {self.head_dim}, {mlp}, vocabulary {self.vocab}"
         )
         traits = {"cross-attention": self.context_dim, "tied": self.tied, "rotary v1": self.rope == "v1"}
         return ", ".join([text, *(trait for trait, present in traits.items() if present)])

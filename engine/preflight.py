@@ -59,7 +59,7 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
         raise RequestError(f"copying the companions needs at least --memory {mebibytes(needed)}")
     budget = plan.budget(recipe.memory, Reads.of(source.files), elsewhere or dest)
     resolved = resolved_recipe(recipe, source, target, plan)
-    identity = fingerprint(resolved, source, model, plan)
+    identity = fingerprint(resolved, source, model, target, plan)
     return Planned(source, model, target, plan, dest, elsewhere, budget, resolved, identity)
 
 

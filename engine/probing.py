@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from shardflow.candidates import stem
 from shardflow.configs import parse_json
-from shardflow.layouts import LAYOUTS
-from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK, part_names
+from shardflow.layouts import NAMINGS, NOTES
+from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK, Naming, part_names
 from shardflow.manifest import SUFFIX, read_manifest
 from shardflow.recipe import MAX_TP
 from shardflow.sidecars import CONFIG, USUAL_SIDECARS
@@ -38,13 +38,18 @@ def list_or_probe(folder: Folder, target: str | None) -> dict[str, Stat]:
         each_file(folder, look, new)
 
     ask([CONFIG, *_siblings(target)])
-    for naming in (layout.naming for layout in LAYOUTS.values() if layout.naming.placeholder):
-        match = naming.pattern.fullmatch(target)
-        name = match["name"] if match else stem(target)
-        ask([f"{name}.pt", name + SUFFIX] if match else [])
+    for naming in NAMINGS:
+        match = naming.match(target)
+        if not naming.ranks or not (match or naming.placeholder):
+            continue
+        name, (suffix,) = match.groupdict().get("name", "model") if match else stem(target), naming.ranks
+        ask([name + SUFFIX, *([f"{name}.pt"] if naming.placeholder else NOTES)] if match else [])
         for rank in range(MAX_TP):
-            ask([file := naming.ranks[".pt"].format(name=name, rank=rank)])
-            if file not in found:
+            for part in range(MAX_TP if naming.has_parts(suffix) else 1):
+                ask([file := naming.file(name, suffix, MAX_TP, 1, rank, part)])
+                if file not in found:
+                    break
+            if file not in found and not part:
                 break
     for name in list(found):
         if name.endswith(SUFFIX):
@@ -61,7 +66,10 @@ def _siblings(target: str) -> list[str]:
     if match := GENERIC_RANK.fullmatch(target):
         name, suffix = match["name"], "." + target.rpartition(".")[2]
         tp = min(int(match["tp"]), MAX_TP)
-        return [name + SUFFIX, *LAYOUTS["plain"].naming.files(name, suffix, tp, numbered=True)]
+        return [
+            name + SUFFIX,
+            *(Naming().file(name, suffix, tp, 1, rank, numbered=True) for rank in range(tp)),
+        ]
     if match := WORLD_RANK.fullmatch(target):
         ranks = range(min(int(match["world"]), MAX_TP))
         return [f"{match['name']}_world_size_{match['world']}_rank_{rank}.pt" for rank in ranks]

@@ -59,9 +59,9 @@ def expect_ranks(source: Source, ranks: int, witness: str) -> None:
     check_ranks(source.url, list(range(len(source.ranks))), ranks, witness)
 
 
-def unvouched(source: Source) -> RequestError:
+def unvouched(source: Source, obstacle: str) -> RequestError:
     tp = len(source.ranks)
-    return RequestError(
-        f"cannot tell whether the {tp} rank files of {source.url} are all that there were",
-        advice=f"Their names do not say. Confirm it with --source-tp {tp}, or give --model.",
-    )
+    advice = f"The names do not say. Confirm it with --source-tp {tp}, or give --model.\n{obstacle}"
+    files = "the rank file" if tp == 1 else f"the {tp} rank files"
+    headline = f"cannot tell whether {files} of {source.url} {'is' if tp == 1 else 'are'} all that there were"
+    return RequestError(headline, advice=advice.strip())

@@ -19,11 +19,13 @@ from pydantic import (
     ValidationError,
 )
 
+from shardflow.declaration import SUFFIXES, not_a_flag
 from shardflow.errors import RequestError
 from shardflow.layouts import LAYOUTS, RANK_PATTERNS
 from shardflow.layouts.names import PART
 from shardflow.parallel_dims import ParallelDims
 from shardflow.storage.folder import is_plain_name
+from shardflow.storage.urls import public_url
 from shardflow.wording import either, suggestion
 
 MIN_MEMORY = 4 << 10
@@ -34,12 +36,6 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp6
 
 def _path_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
 
 
 def _size(value: object) -> int:
@@ -72,8 +68,9 @@ def _pairs(value: object) -> object:
 
 
 def _layout(name: str) -> str:
-    if name not in LAYOUTS:
-        raise ValueError(f"expected {either(LAYOUTS)}, found {name!r}{suggestion(name, LAYOUTS)}")
+    if name not in LAYOUTS and not (shown := public_url(name)).lower().endswith(SUFFIXES):
+        choices = either([*LAYOUTS, "a .yaml or .json file"])
+        raise ValueError(f"expected {choices}, found {shown!r}{suggestion(shown, LAYOUTS)}")
     return name
 
 
@@ -117,9 +114,9 @@ def parse_split(rule: str) -> tuple[str, int]:
 
 _Text = Annotated[str, Field(min_length=1)]
 _Url = Annotated[_Text, BeforeValidator(_path_text)]
-_Ranks = Annotated[int, Field(ge=1, le=MAX_TP), BeforeValidator(_not_a_flag)]
+_Ranks = Annotated[int, Field(ge=1, le=MAX_TP), BeforeValidator(not_a_flag)]
 _Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
-_Layout = Annotated[str, AfterValidator(_layout)]
+_Layout = Annotated[str, BeforeValidator(_path_text), AfterValidator(_layout)]
 _Globs = Annotated[tuple[_Text, ...], BeforeValidator(_several)]
 _Options = Annotated[dict[str, Any], BeforeValidator(_pairs)]
 _Rename = Annotated[str, AfterValidator(lambda rule: parse_rename(rule) and rule)]
@@ -138,14 +135,14 @@ class Recipe(BaseModel):
     source: _Url = Field(repr=False)
     dest: _Url | None = Field(None, repr=False)
     tp: _Ranks = 1
-    layout: _Layout | None = None
+    layout: _Layout | None = Field(None, repr=False)
     format: FormatName | None = None
     model: _Url | None = Field(None, repr=False)
     name: Annotated[str, AfterValidator(_name)] | None = None
     dtype: Annotated[DTypeName, BeforeValidator(_dtype)] | None = None
     keep_dtype: _Globs = ()
     require_finite: bool = False
-    source_layout: _Layout | None = None
+    source_layout: _Layout | None = Field(None, repr=False)
     source_tp: _Ranks | None = None
     layout_option: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
     default_remap: bool = True
@@ -164,10 +161,11 @@ class Recipe(BaseModel):
     overwrite: bool = False
     dry_run: bool = False
     companion: Annotated[tuple[_Url, ...], BeforeValidator(_several)] = Field((), repr=False)
-    dp_shard: Annotated[int, Field(ge=-1, le=MAX_WORLD), BeforeValidator(_not_a_flag)] = 1
+    dp_shard: Annotated[int, Field(ge=-1, le=MAX_WORLD), BeforeValidator(not_a_flag)] = 1
     dp_replicate: _Ranks = 1
     cp: _Ranks = 1
-    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD), BeforeValidator(_not_a_flag)] | None = None
+    world_size: Annotated[int, Field(ge=1, le=MAX_WORLD), BeforeValidator(not_a_flag)] | None = None
+    pp: _Ranks = 1
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -177,14 +175,16 @@ class Recipe(BaseModel):
         mesh = self.mesh
         if mesh.world_size > MAX_WORLD:
             raise RequestError(f"the mesh has {mesh.world_size:,} ranks; the limit is {MAX_WORLD:,}")
-        if mesh.world_size > mesh.tp and self.format not in (None, "dcp"):
+        if mesh.world_size > mesh.tp * mesh.pp and self.format not in (None, "dcp"):
             raise RequestError(
-                f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp"
+                f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp and pp"
             )
 
     @property
     def mesh(self) -> ParallelDims:
-        return ParallelDims(self.dp_replicate, self.dp_shard, self.cp, self.tp, 1, self.world_size or -1)
+        return ParallelDims(
+            self.dp_replicate, self.dp_shard, self.cp, self.tp, self.pp, self.world_size or -1
+        )
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

@@ -8,16 +8,16 @@ import yaml
 from shardflow.configs import parse_json
 from shardflow.errors import RequestError, storage_errors
 from shardflow.recipe import Recipe
-from shardflow.storage.locate import read_whole
+from shardflow.storage.locate import Options, read_whole
 from shardflow.storage.urls import public_url
 
 
-def read_document(url: str, kind: str) -> object:
+def read_document(url: str, kind: str, options: Options | None = None) -> object:
     """YAML or JSON. Its errors never quote a line, which may hold a secret."""
     shown = public_url(url)
     with storage_errors():
         try:
-            data = read_whole(url, 1 << 20)
+            data = read_whole(url, 1 << 20, options)
         except FileNotFoundError:
             raise RequestError(f"the {kind} {shown} does not exist") from None
     try:

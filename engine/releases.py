@@ -11,11 +11,11 @@ from shardflow.checksums import checksum_problems
 from shardflow.errors import RequestError, VerificationError, storage_errors
 from shardflow.job import Job
 from shardflow.layouts import LAYOUTS
+from shardflow.layouts.plain import declared_layout
 from shardflow.manifest import SUFFIX, Findings, Manifest, manifest_names, read_manifest
 from shardflow.progress import Progress
 from shardflow.recipe import Recipe
 from shardflow.results import Verification
-from shardflow.sidecars import Description
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate
 from shardflow.targeting import aim
@@ -75,13 +75,16 @@ def _compare(
     """Work out afresh, from the manifest's recipe, what the source should have become."""
     from shardflow.verifier.verdicts import check_release
 
-    if release.layout not in LAYOUTS:
+    rules = release.declaration
+    if (layout := declared_layout(rules, False) if rules else LAYOUTS.get(release.layout)) is None:
         raise RequestError(f"the release is in the layout {release.layout}. Upgrade shardflow to compare it")
 
     means = request.model_dump(include={"device", "memory", "source_option"})
     fields = {field: value for field, value in release.recipe.items() if field in Recipe.model_fields}
     # The same weights may come in another form than they did then, so that is detected anew.
-    fields |= {"source_tp": None, "source_layout": release.source.layout if release.model is None else None}
+    was = release.source.layout if release.model is None and release.source.layout in LAYOUTS else None
+    fields |= {"source_tp": None, "source_layout": was, "layout": None}
+    fields |= {"layout_option": release.variant or fields.get("layout_option")}
     recipe = Recipe(**fields | means | {"source": against})
     with Job(recipe, progress) as job:
         source = stages.fetch(job)
@@ -89,14 +92,13 @@ def _compare(
             job.recipe = recipe.model_copy(update={"source_tp": release.source.tp})  # the ranks beside X.pt
             source = stages.fetch(job)
         # The release knows its model, so whatever --model told then need not be told again.
-        config = source.description.config or {"model_type": "such"}
-        description = Description(
-            "the manifest", release.model, config if LAYOUTS[release.layout].has_sidecars else None
-        )
+        description = replace(source.description, origin="the manifest", model=release.model)
         certain = source.count_is_certain or len(source.ranks) == release.source.tp
-        source = replace(source, description=description, count_is_certain=certain)
+        source = replace(source, description=description, count_is_certain=certain, stated_target=layout)
+        if rules and release.source.layout == release.layout and not source.manifest:
+            source = replace(source, stated_source=layout)
         try:
-            keymap = aim(source, stages.remap(job, source), recipe).keymap
+            keymap = aim(source, stages.remap(job, source), recipe, "check").keymap
         except RequestError as error:
             headline = f"the release cannot have been made from {source.url}"
             raise VerificationError(headline, error.problems or [error.headline]) from None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from shardflow.errors import NoWeightsError, RequestError
 from shardflow.index import Index, Rank, Shard, Tensor, Unreadable, Value
@@ -36,6 +37,25 @@ class Remapped:
     problems: tuple[Problem, ...]
     """Faults that do not keep the next steps from finding theirs."""
     warnings: tuple[str, ...]
+
+    def renamed(self, names: Mapping[str, str]) -> Remapped:
+        return replace(
+            self,
+            ranks=[{names.get(key, key): tensor for key, tensor in rank.items()} for rank in self.ranks],
+            origins={names.get(key, key): origin for key, origin in self.origins.items()},
+            dropped=frozenset(names.get(key, key) for key in self.dropped),
+        )
+
+    def without(self, keys: Iterable[str], reason: str) -> Remapped:
+        gone = {key: self.origins[key] for key in keys}
+        left_out = self.left_out | dict.fromkeys(gone.values(), reason)
+        return replace(
+            self,
+            ranks=[{key: tensor for key, tensor in rank.items() if key not in gone} for rank in self.ranks],
+            origins={key: origin for key, origin in self.origins.items() if key not in gone},
+            left_out=left_out,
+            warnings=_warnings(left_out),
+        )
 
 
 def remap_keys(url: str, indexes: list[Index], recipe: Recipe, opening: Opening | None = None) -> Remapped:

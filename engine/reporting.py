@@ -9,7 +9,7 @@ from shardflow.budget import one_pass_memory
 from shardflow.formats import DCP
 from shardflow.job import Job, Planned, Staged, Survey, Verified
 from shardflow.keymap import is_extra
-from shardflow.layouts.table import Layout, Published
+from shardflow.layouts.layout import Layout, Published
 from shardflow.manifest import (
     FORMAT_VERSION,
     FileRecord,
@@ -65,7 +65,12 @@ def file_records(plan: Plan, survey: Survey, crcs: dict[str, int]) -> tuple[File
 def source_record(source: Source, layout: Layout) -> SourceRecord:
     files = tuple(SourceFile(name=file.name, size=file.size, identity=file.identity) for file in source.files)
     return SourceRecord(
-        url=source.url, format=source.format, layout=layout.name, tp=len(source.ranks), files=files
+        url=source.url,
+        format=source.format,
+        layout=layout.name,
+        tp=len(source.ranks),
+        pp=source.pp,
+        files=files,
     )
 
 
@@ -81,10 +86,16 @@ def manifest(staged: Staged, findings: Findings) -> Manifest:
         source=source_record(planned.source, before.layout),
         recipe=planned.recipe,
         layout=after.layout.name,
+        variant=dict(after.form.options),
+        declaration=after.layout.declaration,
         format=planned.target.format.name,
         mesh=_mesh(planned),
         model=planned.model,
-        splits={row.key: row.split for row in after.rows if is_extra(row) and after.tp > 1},
+        splits={
+            row.key: row.split
+            for row in after.rows
+            if is_extra(row) and after.tp > 1 and not (row.padding or row.fused > 1)
+        },
         files=staged.files,
         key_map=planned.target.keys,
         verification=findings,
@@ -105,17 +116,6 @@ def conversion(job: Job, verified: Verified) -> Conversion:
         warnings.append(
             f"copies differed between the source's ranks; took {taken}: {some(findings.differing_replicas)}"
         )
-    release = Published(
-        "DIR" if dest.remote else dest.url,
-        plan.name,
-        [file.name for file in plan.weights],
-        keymap.target.tp,
-        container,
-    )
-    usage = _DCP_USAGE.format(dest.url) if container == DCP.name else keymap.target.layout.usage(release)
-    if dest.remote and container != DCP.name:
-        direct = f"shardflow.load({dest.url!r}, tp={release.tp}, rank=RANK)"
-        usage = f"Read a rank in place with {direct}, or copy the release to a folder DIR.\n{usage}"
     return Conversion(
         status="already-published"
         if staged.survey.published
@@ -135,11 +135,35 @@ def conversion(job: Job, verified: Verified) -> Conversion:
         key_map=planned.target.keys,
         streaming=_streaming(planned),
         verification=findings,
-        usage=usage,
+        usage=_usage(planned),
         warnings=tuple(warnings),
         device=staged.written.device if staged.written else None,
         seconds=dict(job.seconds),
     )
+
+
+def _usage(planned: Planned) -> str:
+    dest, target, after = planned.dest, planned.target, planned.target.keymap.target
+    files = [file.name for file in planned.plan.weights]
+    folder, form = "DIR" if dest.remote else dest.url, after.form
+    release = Published(
+        dest.url,
+        folder,
+        planned.plan.name,
+        files,
+        target.format.name,
+        form,
+        planned.model,
+        target.description.config,
+    )
+    if target.format is DCP:
+        return after.layout.usage(release) if after.layout.format == DCP.name else _DCP_USAGE.format(dest.url)
+    if not dest.remote:
+        return after.layout.usage(release)
+    stages = f"pp={form.pp}, " if form.pp > 1 else ""
+    direct = f"shardflow.load({dest.url!r}, tp={form.tp}, {stages}rank=RANK)"
+    usage = after.layout.usage(release)
+    return f"Read a rank in place with {direct}, or copy the release to a folder DIR.\n{usage}"
 
 
 def _mesh(planned: Planned) -> Mesh:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pydantic import Field
+
 from shardflow.manifest import FileRecord, Findings, KeyRecord, Mesh, Record, SourceRecord
 from shardflow.model import Model
 
@@ -78,6 +80,8 @@ class Inspection(Record):
     left_out: tuple[KeyRecord, ...] = ()
     legal_tp: tuple[int, ...] = ()
     """Empty where there are problems."""
+    layouts: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """Each layout that it can go to, with the TP sizes there."""
     sidecars: tuple[str, ...] = ()
     tokenizer: TokenizerRecord | None = None
     problems: tuple[str, ...]

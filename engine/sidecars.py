@@ -6,12 +6,14 @@ import contextlib
 import re
 from dataclasses import dataclass, field, replace
 
-from shardflow.configs import PRESETS, Config, cosmos_model, hf_model, parse_json
+from shardflow.configs import PARAMS, PRESETS, Config, cosmos_model, hf_model, is_cosmos, parse_json
 from shardflow.errors import RequestError
+from shardflow.formats import read_index
 from shardflow.layouts import LAYOUTS
+from shardflow.layouts.layout import Note, Settings
 from shardflow.model import Model
 from shardflow.recipe import Recipe
-from shardflow.storage.folder import Folder
+from shardflow.storage.folder import File, Folder
 from shardflow.storage.locate import Options, locate, options_for
 from shardflow.storage.urls import public_url
 from shardflow.wording import either, suggestion
@@ -50,13 +52,19 @@ class Description:
     """transformers' config, also for families with no `model`."""
     sidecars: dict[str, Sidecar] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    notes: dict[str, Note] = field(default_factory=dict)
+    """The files in which a layout keeps its own settings."""
+    translated: Settings | None = None
+    """Set where the config was made from those."""
 
 
 def is_sidecar(name: str) -> bool:
     return name == CONFIG or _SIDECAR.fullmatch(name) is not None
 
 
-def describe(folder: Folder, files: list[str], recipe: Recipe, of_a_trainer: bool) -> Description:
+def describe(
+    folder: Folder, files: list[str], notes: dict[str, Note], recipe: Recipe, of_a_trainer: bool
+) -> Description:
     """By --model, or else by what lies beside the weights, unless their stated layout has no use for it."""
     if of_a_trainer and CONFIG not in files:
         inner = folder.child(_TRAINERS_FOLDER)
@@ -66,10 +74,13 @@ def describe(folder: Folder, files: list[str], recipe: Recipe, of_a_trainer: boo
     if recipe.model:
         options = options_for(recipe.model, recipe.source, recipe.source_option)
         description = _describe_stated(recipe.model, options, folder, files)
-    elif recipe.source_layout and not LAYOUTS[recipe.source_layout].has_sidecars:
+    elif recipe.source_layout in LAYOUTS and not LAYOUTS[recipe.source_layout].has_sidecars:
         return Description()
     else:
         description = _describe_beside(folder, files)
+    if notes and not description.sidecars:
+        description = replace(description, sidecars=_beside(folder, [f for f in files if f != CONFIG]))
+    description = replace(description, notes=notes | description.notes)
     if description.sidecars and not folder.remote and "additional_chat_templates" in folder.children():
         return replace(description, warnings=("the folder additional_chat_templates is not published",))
     return description
@@ -94,6 +105,15 @@ def _read(folder: Folder, name: str) -> Sidecar:
     sidecar = Sidecar(file.read(), file.address)
     file.check_unchanged()
     return sidecar
+
+
+def read_note(file: File) -> Note:
+    if file.name.endswith(".json"):
+        return Note(file.url, file.read(0, _MAX_SIZE))
+    try:
+        return Note(file.url, index=read_index(file)[1])
+    except RequestError as error:
+        return Note(file.url, fault=error.headline)
 
 
 def _beside(folder: Folder, files: list[str]) -> dict[str, Sidecar]:
@@ -129,7 +149,7 @@ def _describe_stated(model: str, options: Options, source: Folder, source_files:
         elif CONFIG in (files := list(folder.files())):
             name, sidecars = CONFIG, _beside(folder, files)
         else:
-            name, sidecars = "params.json", {CONFIG: _read(folder, "params.json")}
+            name, sidecars = PARAMS, _beside(folder, files) | {CONFIG: _read(folder, PARAMS)}
     except FileNotFoundError:
         raise RequestError(
             f"--model {public_url(model)} is not a preset, a config file or a folder that holds one"
@@ -143,7 +163,9 @@ def _describe_stated(model: str, options: Options, source: Folder, source_files:
     if not isinstance(config.get("model_type"), str):
         if "hidden_size" in config:
             raise RequestError(f"{url} looks like transformers' config, but has no model_type")
-        return Description(url, cosmos_model(config, url))
+        if is_cosmos(config):
+            return Description(url, cosmos_model(config, url))
+        return Description(url, notes={PARAMS: Note(url, sidecars.pop(CONFIG).data)}, sidecars=sidecars)
     # Half of one tokenizer and half of another would be worse than either.
     has_tokenizer = any(file.startswith(("tokenizer", "vocab")) for file in sidecars)
     return _transformers(config, url, sidecars if has_tokenizer else _beside(source, source_files) | sidecars)

@@ -13,12 +13,18 @@ from shardflow.dtensors import assemble, holds_shards, least_world
 from shardflow.errors import IncompleteError, RequestError, ShardflowError
 from shardflow.formats import DCP, dcp_reader, read_index
 from shardflow.index import Index, Value
+from shardflow.layout_files import stated_layout
+from shardflow.layouts import NOTES
+from shardflow.layouts.layout import Layout
 from shardflow.loose_names import is_state_file
 from shardflow.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
+from shardflow.nesting import pointed_folder, rank_files, without_rank_folder
+from shardflow.pipeline import join_stages
 from shardflow.probing import list_or_probe
 from shardflow.recipe import MAX_WORLD, Recipe
-from shardflow.sidecars import Description, describe, is_sidecar
+from shardflow.sidecars import Description, describe, is_sidecar, read_note
 from shardflow.storage.folder import File, Folder, Stat, each_file, is_hidden
+from shardflow.storage.locate import locate
 from shardflow.storage.urls import scheme
 from shardflow.wording import Problem, count, is_text, some
 
@@ -49,6 +55,11 @@ class Source:
     warnings: tuple[str, ...]
     unread: tuple[str, ...] = ()
     """The files or folders beside it that hold its training state."""
+    pp: int = 1
+    """The stages that `ranks` were joined from."""
+    stated_source: Layout | None = None
+    stated_target: Layout | None = None
+    """--source-layout and --layout."""
 
     def owns(self, address: str, name: str, stat: Stat) -> bool:
         """A web address says nothing of the bucket behind it, so there a file is known by its ETag."""
@@ -101,31 +112,52 @@ class _Headers:
         return None
 
 
+def locate_source(recipe: Recipe) -> tuple[Folder, str | None]:
+    return locate(without_rank_folder(recipe.source), recipe.source_option)
+
+
 def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     listing = list_or_probe(folder, target)
-    if target is None and not candidates(listing) and _WEIGHTS_FOLDER in folder.children():
-        return _read_weights_folder(folder, recipe)
-    files, headers = list(listing), _Headers(folder, listing)
-    tests = headers.holds_weights, headers.world_of
-    manifest: Manifest | None
+    manifest_name, manifest, pointer, inner = "", None, None, ""
     if target is not None and target in listing and target.endswith(SUFFIX):
         manifest_name, manifest = target, read_manifest(folder, target)
-        _check_complete(folder, manifest, files)
+        listing |= folder.nested(file.name for file in manifest.files if file.role != "companion")
+        _check_complete(folder, manifest, list(listing))
         own = [file.name for file in manifest.files if file.role in ("weights", "index")]
-        found = replace(discover(folder, own, own[0], *tests, recipe.source_tp), name=manifest.name)
+        inner = own[0][: own[0].rfind("/") + 1]
+        own = [name.removeprefix(inner) for name in own]
+        target = own[0]
     else:
-        found = discover(
-            folder, files if target else _without_companions(folder, files), target, *tests, recipe.source_tp
-        )
+        if pointed := pointed_folder(folder, list(listing), target):
+            (pointer, inner), target = pointed, None
+        inside = folder.child(inner[:-1]).files() if inner else dict(listing)
+        if target is None and not candidates(inside):
+            inside |= rank_files(folder.child(inner[:-1]) if inner else folder)
+            if not (inner or candidates(inside)) and _WEIGHTS_FOLDER in folder.children():
+                return _read_weights_folder(folder, recipe)
+        listing |= {inner + name: stat for name, stat in inside.items()}
+        own = list(inside) if target or inner else _without_companions(folder, list(inside))
+    files, headers, home = (
+        list(listing),
+        _Headers(folder, listing),
+        folder.child(inner[:-1]) if inner else folder,
+    )
+    tests = (lambda name: headers.holds_weights(inner + name)), (lambda name: headers.world_of(inner + name))
+    found = discover(home, own, target, *tests, recipe.source_tp).within(inner)
+    if manifest is None:
         manifest_name, manifest = _manifest_of(folder, files, found)
-    names = [name for rank in found.ranks for name in rank]
+    else:
+        found = replace(found, name=manifest.name)
+    names, pp = [name for rank in found.ranks for name in rank], 1
     url = folder.url_of(names[0]) if len(names) == 1 and not found.numbering else folder.url_of(found.name)
+    url = home.url if found.nameless or found.kind == "dcp" else url
     if found.kind == "dcp":
         data, index = dcp_reader.read(folder, names, headers.pin)
-        url, container, ranks, vouched = folder.url, DCP, [index], True
+        container, ranks, vouched = DCP, [index], True
         names = [*(file.name for file in data), *names]
     else:
         ranks, vouched = _read_ranks(url, found, manifest, headers)
+        ranks, pp = join_stages(url, names[0].removeprefix(inner), ranks, found.pp)
         container = headers.read(names[0])[0]
     if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
         raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
@@ -142,8 +174,16 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     unread = [name for name in state_files(files, found.name) if name not in names]
     if unread and found.kind == "dtensors" and not is_state_file(found.name):
         warnings.append(_WEIGHTS_ONLY.format(some(unread, 2)))
-    description = describe(folder, files, recipe, found.kind != "files")
-    belonging = filter(None, [*names, found.beside, manifest_name, *filter(is_sidecar, files)])
+    notes = {name: read_note(headers.pin(inner + name)) for name in NOTES if inner + name in listing}
+    description = describe(folder, files, notes, recipe, found.kind != "files")
+    beside = [
+        found.beside,
+        manifest_name,
+        pointer,
+        *(inner + name for name in notes),
+        *filter(is_sidecar, files),
+    ]
+    belonging = filter(None, [*names, *beside])
     return Source(
         url=url,
         name=found.name,
@@ -159,6 +199,9 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         checksums={file: r.checksum for file, r in records.items() if r.checksum and r.size == file.size},
         warnings=(*warnings, *description.warnings),
         unread=tuple(unread),
+        pp=pp,
+        stated_source=stated_layout(recipe.source_layout, recipe, description.config),
+        stated_target=stated_layout(recipe.layout, recipe, description.config),
     )
 
 
@@ -221,7 +264,7 @@ def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder:
         check_ranks(url, *found.numbering)
     present, recorded = list(range(len(found.ranks))), placeholder.get((PLACEHOLDER_FIELD,))
     if manifest is not None:
-        check_ranks(url, present, manifest.mesh.tp, " by its manifest")
+        check_ranks(url, present, manifest.mesh.tp * manifest.mesh.pp, " by its manifest")
     elif isinstance(recorded, Value) and isinstance(recorded.content, int):
         check_ranks(url, present, recorded.content, f" by {found.beside}")
     else:
@@ -233,7 +276,7 @@ def _manifest_of(folder: Folder, files: list[str], found: Found) -> tuple[str, M
     """The manifest that lists these weights and its name, if they are a release."""
     names, numbered = {name for rank in found.ranks for name in rank}, found.numbering is not None
     # Most files carry their release's name, which saves opening every manifest of a long training run.
-    anonymous = not numbered and found.name in ("model", "pytorch_model")
+    anonymous = found.nameless or (not numbered and found.name in ("model", "pytorch_model"))
     for name in manifest_names(files):
         if anonymous or name.startswith(f"{found.name}."):
             manifest = read_manifest(folder, name)

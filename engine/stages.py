@@ -20,10 +20,9 @@ from shardflow.progress import Progress
 from shardflow.recipe import Recipe
 from shardflow.remap import remap_keys
 from shardflow.results import Conversion
-from shardflow.source import Source, read_source
+from shardflow.source import Source, locate_source, read_source
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import crc_of
-from shardflow.storage.locate import locate
 from shardflow.storage.publication import Publication, publishing
 from shardflow.wording import count
 
@@ -36,7 +35,7 @@ def run_all(recipe: Recipe, progress: Progress) -> Conversion:
 
 def fetch(job: Job) -> Source:
     with job.stage("fetch"):
-        folder, name = locate(job.recipe.source, job.recipe.source_option)
+        folder, name = locate_source(job.recipe)
         job.callback(folder.close)
         return read_source(folder, name, job.recipe)
 

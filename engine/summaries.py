@@ -41,13 +41,17 @@ def _at_most(lines: list[str], most: int) -> list[str]:
 
 def release_form(result: Conversion) -> str:
     degrees = " * ".join(f"{axis} {degree}" for axis, degree in result.mesh if degree > 1)
-    ranks = degrees if result.format == "dcp" and degrees else count(result.tp, "rank")
+    ranks = (
+        degrees if (result.format == "dcp" or result.mesh.pp > 1) and degrees else count(result.tp, "rank")
+    )
     return f"{result.layout}, {result.format}, {ranks}, {size_text(sum(file.size for file in result.files))}"
 
 
 def source_form(source: SourceRecord) -> str:
     files = len(source.files)
     spread = count(files, "file") if files > source.tp else count(source.tp, "rank")
+    if source.pp > 1 or 1 < source.tp < files:
+        spread = f"pp {source.pp} * " * (source.pp > 1) + f"tp {source.tp} in {spread}"
     return f"{source.layout}, {source.format}, {spread}, {size_text(sum(file.size for file in source.files))}"
 
 
@@ -148,6 +152,7 @@ def describe_inspection(result: Inspection) -> str:
         "files": [some(file.name for file in result.source.files)],
         "sidecars": [", ".join(result.sidecars)] if result.sidecars else [],
         "tp sizes": [either(result.legal_tp)] if result.legal_tp else [],
+        "layouts": [f"{name} at tp {either(sizes)}" for name, sizes in result.layouts.items()],
         "tensors": [
             f"{len(tensors):,}, with {count(result.parameters, 'parameter')}{each}",
             *_at_most(collapse(tensors), _RULES),

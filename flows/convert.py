@@ -14,6 +14,7 @@ from shardflow.flows import form
 from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import URLS, recipe_of, short_name
 from shardflow.job import Job
+from shardflow.layout_files import layout_name
 from shardflow.progress import Progress
 from shardflow.recipe import Recipe
 from shardflow.results import Conversion
@@ -51,7 +52,8 @@ def called_by(caller: Caller) -> Iterator[None]:
 
 
 def _run_name() -> str:
-    layout, tp = (flow_run.parameters.get(name) for name in ("layout", "tp"))
+    file, layout, tp = (flow_run.parameters.get(name) for name in ("layout_file", "layout", "tp"))
+    layout = layout_name(str(file or layout or ""))
     return printable(
         f"{short_name('source')} → {'' if layout in (None, '', 'auto') else f'{layout} '}tp {tp or 1}"
     )
@@ -93,6 +95,9 @@ def convert(
     device: form.Device = "auto",
     memory: form.Memory = "512MiB",
     staging: form.Staging = None,
+    pp: form.Pp = 1,
+    layout_file: form.LayoutFile = None,
+    source_layout_file: form.SourceLayoutFile = None,
 ) -> Conversion:
     """Fetch, remap, shard, verify and publish one checkpoint."""
     parameters = dict(locals())

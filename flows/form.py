@@ -45,6 +45,15 @@ Layout = Annotated[
     _as(_choice("auto", *LAYOUTS)),
     _shown("Layout", "What the consumer expects. auto keeps the source's."),
 ]
+Pp = Annotated[int, _as(_COUNT), _shown("Pipeline stages", "For vllm, sglang, torchtitan and megatron.")]
+LayoutFile = Annotated[
+    str | None, _as(_TEXT), _shown("Layout file", f"Your own layout, in place of one from the list. {_URL}")
+]
+SourceLayoutFile = Annotated[
+    str | None,
+    _as(_TEXT),
+    _shown("Source layout file", f"Your own layout, by which the source was cut. {_URL}"),
+]
 Format = Annotated[
     str | None,
     _as(_choice("auto", *get_args(FormatName))),

@@ -23,7 +23,19 @@ Parameters = Mapping[str, Any]
 Blocks = Callable[[str, object], dict[str, Any]]
 """Gives the storage options behind a parameter's value."""
 
-URLS = ("source", "dest", "model", "staging", "a", "b", "prefix", "companion")
+_LAYOUT_FILES = {"layout_file": "layout", "source_layout_file": "source_layout"}
+URLS = (
+    "source",
+    "dest",
+    "model",
+    "staging",
+    "a",
+    "b",
+    "prefix",
+    "companion",
+    *_LAYOUT_FILES,
+    *_LAYOUT_FILES.values(),
+)
 _TEXTS = (*URLS, "name", "select", "glob")
 _LEFT_OPEN = {"layout": "auto", "format": "auto", "source_layout": "auto", "dtype": "keep"}
 _BLOCKS = {
@@ -50,6 +62,10 @@ def fields_of(parameters: Parameters, blocks: Blocks = storage_options) -> dict[
         )
     if _is_relative(fields.get("dest")) and _works_in_a_temporary_folder():
         raise RequestError("dest must be absolute: a worker's own folder is removed when the run ends")
+    for file, layout in _LAYOUT_FILES.items():
+        if file in fields and layout in fields:
+            raise RequestError("the request is not valid", [f"{file}: leave {layout} at auto to use it"])
+        fields |= {layout: fields.pop(file)} if file in fields else {}
     return {
         _BLOCKS.get(name, name): blocks(name, value) if name in _BLOCKS else value
         for name, value in fields.items()

@@ -65,6 +65,9 @@ def sweep(
     device: form.Device = "auto",
     memory: form.Memory = "512MiB",
     staging: form.Staging = None,
+    pp: form.Pp = 1,
+    layout_file: form.LayoutFile = None,
+    source_layout_file: form.SourceLayoutFile = None,
 ) -> Sweep:
     """Convert each finished checkpoint below a folder that is not yet published."""
     parameters = dict(locals())

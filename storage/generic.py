@@ -203,7 +203,7 @@ class GenericFolder(WritableFolder):
             self.fresh("write", "", lambda path: self.system.driver.makedirs(path, exist_ok=True))
 
     def put(self, name: str, data: bytes) -> None:
-        self._make()
+        self.child(posixpath.dirname(name))._make()
         self.fresh("write", name, lambda path: self.system.driver.pipe_file(path, data))
 
     def least_window(self, size: int) -> int:

@@ -165,7 +165,7 @@ class LocalFolder(WritableFolder):
         return LocalLease(self.url, waiting)
 
     def put(self, name: str, data: bytes) -> None:
-        os.makedirs(self.url, exist_ok=True)
+        os.makedirs(os.path.dirname(self.url_of(name)), exist_ok=True)
         draft = self._draft(name)
         try:
             with _naming(draft), open(draft, "wb") as handle:
@@ -222,7 +222,8 @@ class LocalFolder(WritableFolder):
 
     def _draft(self, name: str) -> str:
         """A fixed name, so that `remove` finds what a crash left."""
-        return self.url_of(f".{name.lstrip('.')}.draft")
+        folder, slash, file = name.rpartition("/")
+        return self.url_of(f"{folder}{slash}.{file.lstrip('.')}.draft")
 
 
 def _folders_of(name: str) -> list[str]:

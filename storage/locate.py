@@ -105,8 +105,8 @@ def options_for(url: str, neighbour: str, options: Options) -> Options:
     )
 
 
-def read_whole(url: str, limit: int) -> bytes:
-    folder, name = locate(url)
+def read_whole(url: str, limit: int, options: Options | None = None) -> bytes:
+    folder, name = locate(url, options)
     try:
         if name is None:
             raise BadUrlError(f"{folder.url} is a folder, where a file is needed")

@@ -14,9 +14,9 @@ _WIDTH = 4 * _DRAWN_RANKS + 3
 def split_picture(arrangement: Arrangement, tp: int) -> list[str]:
     groups: dict[tuple[int | None, int], list[tuple[str, str]]] = defaultdict(list)
     for row in arrangement.rows:
-        split = row.split if tp > 1 else None
+        split = row.stored_split if tp > 1 else None
         shape = " × ".join(map(str, arrangement.stored_shape(row))) or "scalar"  # noqa: RUF001
-        groups[split, 1 if split is None else len(row.parts)].append((row.key, shape))
+        groups[split, 1 if split is None else row.fused].append((row.key, shape))
     lines = []
     for (split, parts), keys in sorted(
         groups.items(), key=lambda item: (item[0][0] is None, item[0][0] or 0)

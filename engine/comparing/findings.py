@@ -22,8 +22,8 @@ from shardflow.reporting import source_record
 from shardflow.results import Comparison, Mismatch
 from shardflow.storage.locate import options_for
 from shardflow.storage.urls import scheme
-from shardflow.verifier.blocks import Side
 from shardflow.verifier.ledger import Ledger
+from shardflow.verifier.sides import Side
 from shardflow.verifier.verdicts import source_faults
 from shardflow.workspace import choose_device
 
@@ -39,7 +39,8 @@ def compare_sources(
         sources = [stages.fetch(first), stages.fetch(second)]
         with job.stage("compare"), sources[0].pinned(), sources[1].pinned():
             (left, right), by_table = align(sources, recipe)
-            ours, theirs = wholes(left, by_table), wholes(right, by_table)
+            with_head = left.arrangement.has_head or right.arrangement.has_head
+            ours, theirs = wholes(left, by_table, with_head), wholes(right, by_table, with_head)
             pairs = [(tensor, theirs[name]) for name, tensor in ours.items() if name in theirs]
             mismatches = _tensor_mismatches(job, pairs, [left, right], tolerance)
     values = [(key, value, right.values[key]) for key, value in left.values.items() if key in right.values]

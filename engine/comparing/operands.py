@@ -7,20 +7,20 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from shardflow.additions import with_tied_head
 from shardflow.binding import Bound, bind
 from shardflow.chunks import Chunked
 from shardflow.errors import RequestError
-from shardflow.identify import Identity, identify
+from shardflow.identify import Identity, identify, plain_form
 from shardflow.index import Index, Rank, Stored, Value, unfolded
 from shardflow.key_rules import Opening, container_of, current_name, is_extra_state, selects
 from shardflow.keymap import Arrangement
+from shardflow.layouts.layout import Layout
 from shardflow.layouts.plain import PLAIN
-from shardflow.layouts.table import Layout
 from shardflow.recipe import Recipe
 from shardflow.remap import Remapped, remap_keys
 from shardflow.sidecars import Description
 from shardflow.source import Source
+from shardflow.tabulation import table
 from shardflow.wording import Problem
 
 
@@ -33,6 +33,7 @@ class Operand:
     values: dict[str, Value]
     """What is no tensor, with containers opened to their innermost entries."""
     left_out: dict[str, str]
+    tied: bool
 
 
 def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
@@ -40,24 +41,54 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     remapped = _remap_both(sources, recipe)
     own = [_identity(source, keys, recipe) for source, keys in zip(sources, remapped, strict=True)]
     identities = [_settled(*side, recipe) for side in zip(sources, remapped, own, reversed(own), strict=True)]
-    by_table = all(identity.model for identity in identities) and identities[0].layout != identities[1].layout
+    by_table = all(identity.model for identity in identities) and _differ_in_form(*identities)
     if by_table:
         identities = list(map(_with_lent_rotary_order, identities, reversed(identities)))
     bounds = [
         bind(identity, keys, recipe, source.manifest.splits if source.manifest else {})
         for source, keys, identity in zip(sources, remapped, identities, strict=True)
     ]
-    if any("head" in bound.arrangement.weights for bound in bounds):
-        bounds = list(map(with_tied_head, bounds))
+    if not by_table and any(bound.arrangement.has_head for bound in bounds):
+        bounds = list(map(_with_tied_head, bounds))
     operands = []
     for source, bound in zip(sources, bounds, strict=True):
         layout = bound.identity.layout
         if by_table or bound.arrangement.tp > 1:
             _check_fit(source, bound)
         else:  # one rank is compared as it lies, whatever its config expects
-            bound = bind(Identity(PLAIN, None), bound.remapped, Recipe(source=recipe.source), {})
+            bound = bind(
+                Identity(PLAIN, bound.identity.form), bound.remapped, Recipe(source=recipe.source), {}
+            )
         operands.append(_operand(source, layout, bound))
     return operands, by_table
+
+
+def _differ_in_form(first: Identity, second: Identity) -> bool:
+    """Whether the same key could stand for something else on the other side, even with the ranks merged."""
+    if first.layout is not second.layout or first.form.options != second.form.options:
+        return True
+    rows = first.layout.rows(first.model, first.form) if first.model else ()
+    merging = first.form.tp > 1 or second.form.tp > 1
+    return any(
+        row.groups or row.repeats or row.stack or (merging and "{e}" in row.parts[0] and "{e}" not in row.key)
+        for row in rows
+    )
+
+
+def _with_tied_head(bound: Bound) -> Bound:
+    """A tied table under both its names."""
+    identity, keys, before = bound.identity, bound.remapped, bound.arrangement
+    held = [row for row in before.rows if row.parts == ("embedding",)]
+    names = [
+        row for row, _ in table(identity.layout, identity.model, identity.form) if row.parts == ("embedding",)
+    ]
+    if len(held) != 1 or not (
+        absent := [row for row in names if row.key not in {held[0].key, *keys.dropped}]
+    ):
+        return bound
+    ranks = [rank | {absent[0].key: rank[held[0].key]} for rank in keys.ranks]
+    remapped = replace(keys, ranks=ranks, origins=keys.origins | {absent[0].key: keys.origins[held[0].key]})
+    return replace(bound, remapped=remapped, arrangement=replace(before, rows=(*before.rows, absent[0])))
 
 
 def _remap_both(sources: list[Source], recipe: Recipe) -> list[Remapped]:
@@ -152,7 +183,7 @@ def _settled(
         return own
     if source.numbered:
         raise own
-    return Identity(PLAIN, None)
+    return Identity(PLAIN, plain_form(source, keys.ranks))
 
 
 def _with_lent_rotary_order(own: Identity, other: Identity) -> Identity:
@@ -178,9 +209,11 @@ def _check_fit(source: Source, bound: Bound) -> None:
 
 
 def _operand(source: Source, layout: Layout, bound: Bound) -> Operand:
-    keys = bound.remapped
+    keys, model = bound.remapped, bound.identity.model
     values = {key: value for key, (_, value) in keys.values.items()}
     compared = {origin for origin, _ in keys.values.values()}
     left_out = {key: reason for key, reason in keys.left_out.items() if key not in compared}
     left_out |= dict.fromkeys(source.unread, "training state in files of its own; compare those by name")
-    return Operand(source, layout, bound.arrangement, keys.ranks, values, left_out)
+    return Operand(
+        source, layout, bound.arrangement, keys.ranks, values, left_out, bool(model and model.tied)
+    )

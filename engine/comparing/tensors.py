@@ -16,8 +16,10 @@ from shardflow.comparing.operands import Operand
 from shardflow.dtypes import DType
 from shardflow.index import Box, Shape, extent, slices_in, whole, with_axis
 from shardflow.keymap import is_extra
-from shardflow.verifier.blocks import Piece, Side, run_blocks, tiles
+from shardflow.layouts.table import Row
+from shardflow.verifier.blocks import run_blocks, tiles
 from shardflow.verifier.ledger import Ledger
+from shardflow.verifier.sides import Piece, Side
 from shardflow.verifier.values import differences
 from shardflow.workspace import Workspace
 
@@ -26,10 +28,11 @@ _CACHED_SLAB = 1 << 17
 
 @dataclass(frozen=True)
 class Whole:
-    """A tensor as it would be on one rank: canonical tensors, one below the other."""
+    """A tensor as it would be on one rank: canonical tensors of one row, side by side along its axis."""
 
     label: str
     side: Side
+    row: Row
     parts: tuple[str, ...]
 
     @property
@@ -38,47 +41,57 @@ class Whole:
 
     @property
     def shape(self) -> Shape:
-        first, *rest = (self.side.arrangement.weights[part].shape for part in self.parts)
-        return (first[0] + sum(shape[0] for shape in rest), *first[1:]) if rest else first
+        shapes, axis = [self.side.arrangement.weights[part].shape for part in self.parts], self.row.axis
+        first = shapes[0]
+        return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :]) if first else first
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
 
     def pieces(self, box: Box) -> list[Piece]:
-        """Of a copied tensor, rank 0's."""
-        pieces, above = [], 0
+        """Of what several ranks hold, the first one's."""
+        if len(self.parts) == 1:
+            return self._own(self.parts[0], box)
+        pieces, before, axis = [], 0, self.row.axis
         for part in self.parts:
-            inner, shape = box, self.side.arrangement.weights[part].shape
-            if len(self.parts) > 1:
-                inner = with_axis(box, 0, max(box[0][0] - above, 0), min(box[0][1] - above, shape[0]))
-            if all(start < stop for start, stop in inner):
-                found = self.side.pieces(part, inner)[: 1 if self.side.is_copied(part) else None]
-                pieces += [
-                    replace(p, box=with_axis(p.box, 0, p.box[0][0] + above, p.box[0][1] + above))
-                    if above
-                    else p
-                    for p in found
-                ]
-            above += shape[0] if shape else 0
+            length = self.side.arrangement.weights[part].shape[axis]
+            inner = with_axis(box, axis, max(box[axis][0] - before, 0), min(box[axis][1] - before, length))
+            for piece in self._own(part, inner):
+                start, stop = piece.box[axis]
+                pieces.append(replace(piece, box=with_axis(piece.box, axis, start + before, stop + before)))
+            before += length
         return pieces
 
+    def _own(self, part: str, box: Box) -> list[Piece]:
+        return [p for p in self.side.pieces(part, box) if p.row is self.row and p.rank == p.original]
 
-def wholes(operand: Operand, by_table: bool) -> dict[str, Whole]:
-    """By canonical name and in canonical row order, or else by key and as stored."""
+
+def wholes(operand: Operand, by_table: bool, with_head: bool) -> dict[str, Whole]:
+    """By canonical name and in canonical row order, or else by key and as stored.
+
+    `with_head` lets a tied table stand for the head too, whichever of its names it was saved under."""
     arrangement = operand.arrangement
     if not by_table:
         rows = tuple(replace(row, order=None) for row in arrangement.rows)
         side = Side(replace(arrangement, rows=rows), operand.ranks)
-        return {row.key: Whole(row.key, side, row.parts) for row in rows}
+        return {row.key: Whole(row.key, side, row, row.parts) for row in rows}
     side = Side(arrangement, operand.ranks)
-    return {
-        row.key if is_extra(row) else f"table:{part}": Whole(
-            row.key if len(row.parts) == 1 else f"{row.key} ({part.rpartition('.')[2]})", side, (part,)
-        )
-        for row in arrangement.rows
-        for part in row.parts
-    }
+    found: dict[str, Whole] = {}
+    for row in arrangement.rows:
+        for part in row.parts:
+            label = (
+                row.key
+                if len(row.parts) == 1
+                else f"{row.key} ({part if row.stack else part.rpartition('.')[2]})"
+            )
+            name = row.key if is_extra(row) else "table:head" if row.tied else f"table:{part}"
+            found.setdefault(name, Whole(label, side, row, (part,)))
+    if operand.tied and (table := found.get("table:embedding") or found.get("table:head")):
+        found.setdefault("table:embedding", table)
+        if with_head:
+            found.setdefault("table:head", table)
+    return found
 
 
 Pair = tuple[Whole, Whole]

@@ -24,7 +24,7 @@ DATA_FILE = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 
 
 def read(folder: Folder, metadata: Sequence[str], pin: Callable[[str], File]) -> tuple[list[File], Index]:
-    """The data files, and the index. Only the metadata is read."""
+    """The data files, and the index. Only the metadata is read, which may lie in a folder inside."""
     listings = []
     sizes: dict[str, int] = {}
     for file in map(pin, metadata):
@@ -38,7 +38,8 @@ def read(folder: Folder, metadata: Sequence[str], pin: Callable[[str], File]) ->
             raise RequestError(f"cannot read {folder.url}", [f"{file.name}: {error.headline}"]) from None
         listings.append(listing)
         sizes |= needed
-    files = _pin_all(folder, sizes, pin)
+    inner = metadata[0][: metadata[0].rfind("/") + 1]
+    files = _pin_all(folder, sizes, lambda name: pin(inner + name))
     by_key: dict[str, list[Listed]] = defaultdict(list)
     for listing in listings:
         for key, listed in listing.items():

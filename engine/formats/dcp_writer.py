@@ -31,6 +31,8 @@ class Item:
     file: str
     offset: int
     length: int
+    payload: str
+    """Its name in the blueprint, as a file may hold several chunks of one key."""
 
 
 def file_name(rank: int) -> str:
@@ -41,19 +43,19 @@ def objection(key: str, dtype: DType, shape: Shape) -> str | None:
     return None if dtype == PICKLED else torch_writer.objection(key, dtype, shape)
 
 
-def data_file(name: str, boxes: dict[str, Box], contents: Contents) -> tuple[Blueprint, list[Item]]:
+def data_file(name: str, chunks: list[tuple[str, Box]], contents: Contents) -> tuple[Blueprint, list[Item]]:
     """Each chunk is a whole torch.save archive. Readers go by offsets, so gaps may align them."""
     segments: list[Segment] = []
     items, end = [], 0
-    for key, box in boxes.items():
-        dtype, shape = contents[key][0], extent(box)
+    for number, (key, box) in enumerate(chunks):
+        dtype, shape, payload = contents[key][0], extent(box), str(number)
         if dtype == PICKLED:
-            archive = Blueprint([Payload(key, math.prod(shape))])
+            archive = Blueprint([Payload(payload, math.prod(shape))])
         else:
-            archive = torch_writer.bare_tensor(key, dtype, shape)
+            archive = torch_writer.bare_tensor(payload, dtype, shape)
         gap = -end % _ALIGNMENT
         segments += [bytes(gap), *archive.segments]
-        items.append(Item(key, box, name, end + gap, archive.size))
+        items.append(Item(key, box, name, end + gap, archive.size, payload))
         end += gap + archive.size
     return Blueprint(segments), items
 

@@ -4,6 +4,7 @@ The pickle module can only name classes that it can import, and planning imports
 """
 
 import pickle
+import struct
 from collections.abc import Iterable, Mapping
 
 
@@ -25,6 +26,20 @@ def integer(number: int) -> bytes:
     if number < 1 << 31:
         return pickle.BININT + number.to_bytes(4, "little")
     return pickle.LONG1 + b"\x08" + number.to_bytes(8, "little")
+
+
+def plain(value: object) -> bytes:
+    """None, counts and floats, and lists and dicts of them."""
+    match value:
+        case int():
+            return integer(value)
+        case float():
+            return pickle.BINFLOAT + struct.pack(">d", value)
+        case list():
+            return list_of(map(plain, value))
+        case dict():
+            return dict_of((text(key), plain(item)) for key, item in value.items())
+    return pickle.NONE
 
 
 def tuple_of(items: Iterable[bytes]) -> bytes:

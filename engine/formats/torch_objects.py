@@ -11,13 +11,22 @@ from shardflow.dtypes import DTYPES, DType
 from shardflow.errors import RequestError
 from shardflow.formats.dtensor_spec import placed
 from shardflow.formats.limits import MAX_DEPTH, MAX_KEYS
-from shardflow.formats.pickles import Inert, Persistent, class_name, counts, named_state, origin_of
+from shardflow.formats.pickles import (
+    Inert,
+    Persistent,
+    attributes,
+    class_name,
+    counts,
+    named_state,
+    origin_of,
+)
 from shardflow.index import Box, Index, Path, Shape, Unreadable, UnreadableShard, Value, is_possible
 
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 _NEW_TENSOR = "torch._utils._rebuild_tensor_v3"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _STORAGES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
 _STORAGES["UntypedStorage"] = DTYPES["uint8"]
 _REFUSED = {
@@ -120,6 +129,8 @@ def unfold(root: object) -> Index:
 def _value(value: object) -> Value:
     if isinstance(value, bool | int | float | str):
         return Value(_kind(value), value)
+    if origin_of(value) in _NAMESPACES:
+        return Value(_kind(value), fields=functools.partial(unfold, attributes(value)))
     return Value(_kind(value), unfold=None if _items(value) is None else functools.partial(unfold, value))
 
 
@@ -148,9 +159,9 @@ def _items(value: object) -> Iterable[tuple[Any, Any]] | None:
             return value.pairs
     # Some other dict subclass: its items are all there. Its attributes must not hide further tensors.
     if value.pairs:
-        attributes = value.state.values() if isinstance(value.state, dict) else [value.state]
+        state = value.state.values() if isinstance(value.state, dict) else [value.state]
         items = {id(item) for _, item in value.pairs}
-        rest = [value.arguments, [item for item in attributes if id(item) not in items]]
+        rest = [value.arguments, [item for item in state if id(item) not in items]]
         return None if _holds_tensor(rest, set()) else value.pairs
     return None
 

@@ -30,9 +30,10 @@ def bare_tensor(key: str, dtype: DType, shape: Shape) -> Blueprint:
     return _archive(_tensor("0", dtype, shape), [Payload(key, math.prod(shape) * dtype.size)])
 
 
-def numbers_only(numbers: dict[str, int]) -> Blueprint:
-    """A file that torch loads as this dict."""
-    return _archive(op.dict_of((op.text(key), op.integer(number)) for key, number in numbers.items()), [])
+def small(value: list[None] | dict[str, float]) -> bytes:
+    """A file that torch loads as this value."""
+    segments = _archive(op.plain(value), []).segments
+    return b"".join(segment for segment in segments if isinstance(segment, bytes))
 
 
 def _archive(content: bytes, payloads: list[Payload]) -> Blueprint:

@@ -3,8 +3,19 @@
 from shardflow.layouts.cosmos import COSMOS
 from shardflow.layouts.cosmos_te import COSMOS_TE
 from shardflow.layouts.hf import HF
+from shardflow.layouts.megatron import MEGATRON
+from shardflow.layouts.meta import META
 from shardflow.layouts.names import GENERIC_RANK
 from shardflow.layouts.plain import PLAIN
+from shardflow.layouts.sglang import SGLANG
+from shardflow.layouts.torchtitan import TORCHTITAN
+from shardflow.layouts.vllm import VLLM
 
-LAYOUTS = {layout.name: layout for layout in (COSMOS, COSMOS_TE, HF, PLAIN)}
-RANK_PATTERNS = list(dict.fromkeys([GENERIC_RANK, *(layout.naming.pattern for layout in LAYOUTS.values())]))
+LAYOUTS = {
+    layout.name: layout for layout in (COSMOS, COSMOS_TE, HF, VLLM, SGLANG, META, TORCHTITAN, MEGATRON, PLAIN)
+}
+NAMINGS = [layout.naming for layout in LAYOUTS.values()]
+RANK_PATTERNS = list(
+    dict.fromkeys([GENERIC_RANK, *(pattern for naming in NAMINGS for pattern in naming.patterns)])
+)
+NOTES = [name for layout in LAYOUTS.values() for name in layout.notes]

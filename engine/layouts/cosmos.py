@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from shardflow.index import Rank
 from shardflow.layouts import plain
+from shardflow.layouts.layout import Clues, Form, Layout, Options, Published
 from shardflow.layouts.names import Naming
-from shardflow.layouts.table import COPY, Layout, Options, Published, Row, RowOrder, adjacent_pairs
+from shardflow.layouts.table import COPY, Row, RowOrder, adjacent_pairs
 from shardflow.model import Model
 
 OUTER_ROWS = [
@@ -17,7 +17,7 @@ OUTER_ROWS = [
 ]
 
 
-def _rows(model: Model) -> list[Row]:
+def _rows(model: Model, form: Form) -> list[Row]:
     rotary = adjacent_pairs(model.head_dim) if model.rope == "v1" else None
     norm_order = rotary if model.qk_norm_order == "reorder" else None
     layer: list[tuple[str, str, int | None, RowOrder | None]] = [
@@ -42,14 +42,16 @@ def _rows(model: Model) -> list[Row]:
     ]
 
 
-# Meta's Llama has the same names, but neither the prefix nor qk norms.
-_TELLTALE = re.compile(r"model\.layers\.\d+\.attention\.wq\.weight|layers\.\d+\.attention\.q_norm\.weight")
+_PREFIXED = re.compile(r"model\.layers\.\d+\.attention\.wq\.weight")
+_BARE = re.compile(r"layers\.\d+\.attention\.q_norm\.weight")
 
 
-def _recognises(rank: Rank) -> bool:
-    return any(map(_TELLTALE.fullmatch, rank)) and any(
-        key.endswith(".feed_forward.w2.weight") for key in rank
-    )
+def _recognises(clues: Clues) -> bool:
+    """Without the prefix these are Meta's names, or with qk norms those of torchtitan's Qwen3."""
+    if not clues.has(".feed_forward.w2.weight") or clues.has(".qkv_linear.wq.weight"):
+        return False
+    likely = clues.has(".cross_attention.wq.weight") or (not clues.chunked and clues.family != "qwen3")
+    return any(map(_PREFIXED.fullmatch, clues.rank)) or (likely and any(map(_BARE.fullmatch, clues.rank)))
 
 
 def _configure(model: Model, options: Options) -> Model:
@@ -94,7 +96,7 @@ COSMOS = Layout(
     "cosmos",
     Naming(
         ranks={".pt": "{name}_model_mp_{rank}.pt"},
-        pattern=re.compile(r"(?P<name>.+)_model_mp_(?P<rank>[0-9]{1,6})\.pt"),
+        patterns=(re.compile(r"(?P<name>.+)_model_mp_(?P<rank>[0-9]{1,6})\.pt"),),
         placeholder=True,
     ),
     lambda release: usage(release, "pytorch"),
@@ -103,6 +105,7 @@ COSMOS = Layout(
     rows=_rows,
     extras={"*medusa_head*": 0, "model.action_embedding_layers.*": COPY},
     prefix="model.",
+    tolerant=True,
     options={"rope": ("v1", "v2"), "qk_norm": ("keep", "reorder"), "files": ("auto", "numbered")},
     configure=_configure,
     recognises=_recognises,

@@ -33,9 +33,11 @@ COSMOS_TE = replace(
     COSMOS,
     name="cosmos-te",
     usage=lambda release: usage(release, "transformer_engine"),
-    rows=lambda model: _ROWS,
-    recognises=lambda rank: (
-        any(key.endswith(".self_attention.layernorm_qkv.query_weight") for key in rank)
-        and any(key.removeprefix("model.") in ("tok_embeddings.weight", "output.weight") for key in rank)
+    rows=lambda model, form: _ROWS,
+    recognises=lambda clues: (
+        clues.has(".self_attention.layernorm_qkv.query_weight")
+        and any(
+            key.removeprefix("model.") in ("tok_embeddings.weight", "output.weight") for key in clues.rank
+        )
     ),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 GENERIC_RANK = re.compile(r"(?P<name>.+)-tp-(?P<rank>[0-9]{1,6})-of-(?P<tp>[0-9]{1,6})\.(?:pt|safetensors)")
@@ -22,25 +22,54 @@ class Naming:
     single: Mapping[str, str] = field(default_factory=dict)
     """By suffix, the one name under which the consumer looks for an unsharded model."""
     ranks: Mapping[str, str] = field(default_factory=dict)
-    """By suffix, a template of `name` and `rank`."""
-    pattern: re.Pattern[str] = GENERIC_RANK
-    """Matches what `ranks` writes."""
+    """By suffix, a template of `name`, `rank` and `part`. Ranks are counted on through the stages."""
+    staged: str | None = None
+    """The template where there are several stages, if it has a `stage` and counts ranks within it."""
+    hides_stages: bool = False
+    """Several stages can be told only by their keys."""
+    patterns: tuple[re.Pattern[str], ...] = ()
+    """Match the consumer's rank files, with groups named like the templates' fields."""
+    rank_folder: re.Pattern[str] | None = None
+    """Matches the folders in which such files lie, where each has its own."""
+    always_numbered: bool = False
     placeholder: bool = False
     """The consumer needs NAME.pt to exist beside such ranks."""
+    sweeps_up: str | None = None
+    """The consumer takes every file with this suffix for a rank."""
+    pointer: str | None = None
+    """A file that names the folder in which the weights lie."""
+    pointed: Callable[[str], str | None] = lambda text: None
+    """The folder that it names by this text."""
+    folder: str = ""
+    """The one that we write into, with its slash."""
+    local_layers: re.Pattern[str] | None = None
+    """Finds the layer's number in a key, where each stage's files count from 0."""
 
-    def files(self, name: str, suffix: str, tp: int, numbered: bool = False) -> list[str]:
-        if tp == 1 and not numbered:
-            return [self.single.get(suffix, name + suffix)]
+    def match(self, file: str) -> re.Match[str] | None:
+        return next(filter(None, (pattern.fullmatch(file) for pattern in self.patterns)), None)
+
+    def has_parts(self, suffix: str) -> bool:
+        return "{part}" in self.ranks.get(suffix, "")
+
+    def file(
+        self, name: str, suffix: str, tp: int, pp: int, rank: int, part: int = 0, numbered: bool = False
+    ) -> str:
+        if tp * pp == 1 and not numbered and not (self.always_numbered and suffix in self.ranks):
+            return self.single.get(suffix, name + suffix)
+        if pp > 1 and self.staged:
+            return self.staged.format(stage=rank // tp, rank=rank % tp, part=part)
         template = self.ranks.get(suffix, "{name}-tp-{rank}-of-{tp}" + suffix)
-        return [template.format(name=name, rank=rank, tp=tp) for rank in range(tp)]
+        return template.format(name=name, rank=rank, tp=tp, part=part)
 
     def mistakable(self, file: str, name: str, ours: list[str]) -> bool:
         """Whether a consumer of the files `ours` could pick up `file` with them, or in their place."""
-        for pattern in (self.pattern, GENERIC_RANK):
-            match = pattern.fullmatch(file)
-            in_use = pattern is not GENERIC_RANK or any(map(pattern.fullmatch, ours))
-            if match and match["name"] == name and in_use:
-                return True
+        generic = GENERIC_RANK.fullmatch(file) if any(map(GENERIC_RANK.fullmatch, ours)) else None
+        if any(
+            match and match.groupdict().get("name", name) == name for match in (self.match(file), generic)
+        ):
+            return True
+        if self.sweeps_up and file.endswith(self.sweeps_up) and ours[0].endswith(self.sweeps_up):
+            return True
         # An unsharded model: the forms that a loader tries before ours.
         forms = [
             form
@@ -49,6 +78,9 @@ class Naming:
         ]
         position = next((forms.index(form) for form in ours if form in forms), 0)
         return file in forms[:position]
+
+
+TRANSFORMERS = Naming(single={".safetensors": "model.safetensors", ".pt": "pytorch_model.bin"})
 
 
 def part_names(single: str, parts: int) -> list[str]:

@@ -1,7 +1,10 @@
 """A model with no table: its names stay, and only the user's rules can split it."""
 
-from shardflow.layouts.names import Naming
-from shardflow.layouts.table import Layout, Published
+from dataclasses import replace
+
+from shardflow.declaration import Declaration
+from shardflow.layouts.layout import Layout, Published
+from shardflow.layouts.names import TRANSFORMERS, Naming
 
 
 def usage(release: Published) -> str:
@@ -13,3 +16,9 @@ def usage(release: Published) -> str:
 
 
 PLAIN = Layout("plain", Naming(), usage)
+
+
+def declared_layout(declaration: Declaration, has_config: bool) -> Layout:
+    """Beside a config, one rank gets the name that transformers looks for."""
+    naming = TRANSFORMERS if has_config else Naming()
+    return replace(PLAIN, name=declaration.name, naming=naming, declaration=declaration, has_sidecars=True)

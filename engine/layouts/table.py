@@ -1,18 +1,16 @@
-"""The vocabulary in which a layout is declared. A table is stated once and serves both directions."""
+"""The vocabulary of a layout's table. A table is stated once and serves both directions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from shardflow.index import Rank
-from shardflow.layouts.names import Naming
-from shardflow.model import Model
+from shardflow.dtypes import DType
+from shardflow.index import Shape
 
 COPY = None
 """As a split: whole on every rank."""
-
-Options = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -40,54 +38,121 @@ def adjacent_pairs(head_dim: int) -> RowOrder:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """Zero rows after the last. By default just enough of them to make the split even."""
+
+    multiple: int = 1
+    per_rank: Literal["always", "never", "if uneven"] = "always"
+    """Whether each rank's share is such a multiple, or only the whole."""
+    trained: bool = False
+    """The consumer trains these rows like any other, so a source's need not be zero."""
+
+    def length(self, rows: int, tp: int) -> int:
+        whole, shares = (-(-rows // step) * step for step in (self.multiple, self.multiple * tp))
+        by_rank = self.per_rank == "always" or (self.per_rank == "if uneven" and whole % tp)
+        return shares if by_rank else whole
+
+
+@dataclass(frozen=True)
 class Row:
-    """One key of a rank's file. `{i}` stands for the layer number."""
+    """One key of a rank's file. `{i}` stands for the layer's number and `{e}` for the expert's. A number that
+    the key lacks becomes a leading axis, on which the layers or the experts are stacked."""
 
     key: str
     holds: str | tuple[str, ...]
-    """A canonical tensor, or several whose blocks for this rank are stacked on dim 0."""
+    """A canonical tensor, or several whose blocks for this rank lie in a row along the split."""
     split: int | None
+    """An axis of the canonical tensors."""
     order: RowOrder | None = None
-    padded: bool = False
-    """Zero rows are added until the split is even."""
+    ordered: int | None = None
+    """How many of the fused parts have that order, if not all."""
+    padding: Padding | None = None
+    groups: int | None = None
+    """The parts take turns so many times over the whole tensor, which is cut evenly only then."""
+    repeats: bool = False
+    """With more ranks than KV heads, neighbouring ranks hold the same one."""
+    transposed: bool = False
+    everywhere: bool = False
+    """Every pipeline stage holds a copy."""
+    stack: int = 0
+    """The length of the leading axis, if there is one. `holds` then lists its slabs' parts in order."""
+
+    # What laying the table over a model fills in.
+    length: int | None = None
+    """Of the split axis over all ranks, with the padding."""
+    stages: tuple[int, ...] = (0,)
+    """The pipeline stage that holds it; or one for each of its stacked layers."""
+    tied: bool = False
+    """It is the head, and holds the embedding."""
 
     @property
     def parts(self) -> tuple[str, ...]:
         return (self.holds,) if isinstance(self.holds, str) else self.holds
 
+    @property
+    def fused(self) -> int:
+        """How many parts make up one slab."""
+        return len(self.parts) // (self.stack or 1)
+
+    @property
+    def slabs(self) -> list[tuple[str, ...]]:
+        parts, fused = self.parts, self.fused
+        return [parts[start : start + fused] for start in range(0, len(parts), fused)]
+
+    @property
+    def axis(self) -> int:
+        """The canonical axis along which its parts are fused."""
+        return self.split or 0
+
+    def order_of(self, position: int) -> RowOrder | None:
+        return self.order if self.ordered is None or position < self.ordered else None
+
+    @property
+    def stored_split(self) -> int | None:
+        """The split as an axis of the tensor in the file."""
+        if self.split is None:
+            return None
+        return (1 - self.split if self.transposed else self.split) + bool(self.stack)
+
 
 @dataclass(frozen=True)
-class Published:
-    """What a layout needs to know to say how its consumer loads a release."""
+class Constant:
+    """An entry that the consumer insists on, and that is the same in every model."""
 
-    folder: str
-    name: str
-    files: Sequence[str]
-    """The weight files, by rank."""
-    tp: int
-    format: str
+    key: str
+    dtype: DType
+    shape: Shape
+    data: bytes
+    meaning: str
+    """What the data says, in words."""
+    layer: int = 0
+    stage: int = 0
 
 
-@dataclass(frozen=True)
-class Layout:
-    name: str
-    naming: Naming
-    usage: Callable[[Published], str]
-    format: str | None = None
-    """None keeps the source's."""
-    families: tuple[str, ...] = ()
-    rows: Callable[[Model], Sequence[Row]] = lambda model: ()
-    """May list tensors that a model lacks."""
-    extras: Mapping[str, int | None] = field(default_factory=dict)
-    """Splits, by glob, for optional keys that have no canonical name."""
-    prefix: str = ""
-    """A start of the keys that a source may lack. Output always has it."""
-    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The choices for each --layout-option."""
-    configure: Callable[[Model, Options], Model] = lambda model, options: model
-    """Puts the options that describe the model into it, so that its manifest remembers them."""
-    recognises: Callable[[Rank], bool] = lambda rank: False
-    """Whether these keys can be no other layout's."""
-    has_sidecars: bool = False
-    cautions: Callable[[Model], Sequence[str]] = lambda model: ()
-    """Warnings for a conversion between this layout and another."""
+def stage_copy(key: str, stage: int) -> str:
+    """Tells a later stage's copy of a key from the first. Files have the bare key."""
+    return f"{key} (stage {stage})" if stage else key
+
+
+def bare(key: str, stage: int) -> str:
+    return key.removesuffix(stage_copy("", stage))
+
+
+def layer_rows(prefix: str, entries: Iterable[tuple[str, str, int | None]], **traits: Any) -> list[Row]:
+    """Each entry is a key below `prefix`, its canonical tensors within a layer, and their split."""
+    return [
+        Row(prefix + key, tuple(f"layers.{{i}}.{name}" for name in names.split()), split, **traits)
+        for key, names, split in entries
+    ]
+
+
+def linears(*entries: tuple[str, str, int]) -> list[tuple[str, str, int | None]]:
+    """The weights and biases of linear layers. A bias that is added after the ranks' sum is never split."""
+    return [
+        entry
+        for key, names, split in entries
+        for entry in (
+            (f"{key}.weight", names, split),
+            (f"{key}.bias", " ".join(f"{name}.bias" for name in names.split()), COPY if split else 0),
+        )
+    ]

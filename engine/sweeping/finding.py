@@ -13,6 +13,7 @@ from shardflow.candidates import Candidate, candidates, one_form_each
 from shardflow.errors import RequestError
 from shardflow.key_rules import is_training_state, matches
 from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
+from shardflow.nesting import is_rank_file, is_rank_folder
 from shardflow.sidecars import is_sidecar
 from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
@@ -61,7 +62,7 @@ class Finds:
 
 def find_checkpoints(tree: Tree, root_has_step: bool) -> Finds:
     finds, changed = Finds(problems=dict(tree.unreadable)), _changes_below(tree)
-    for folder, files in tree.folders.items():
+    for folder, files in _with_rank_folders(tree).items():
         try:
             found = list(_ranks_together(one_form_each(candidates(files), _has_step)))
         except RequestError as error:
@@ -84,6 +85,20 @@ def find_checkpoints(tree: Tree, root_has_step: bool) -> Finds:
                     _checkpoint(folder, candidate, files, names, changed[folder], root_has_step)
                 )
     return finds
+
+
+def _with_rank_folders(tree: Tree) -> dict[str, dict[str, Stat]]:
+    """Ranks that have a folder each count as files of the folder around them."""
+    folders: dict[str, dict[str, Stat]] = defaultdict(dict)
+    for path, files in tree.folders.items():
+        parent, name = posixpath.split(path)
+        if is_rank_folder(name):
+            folders[parent] |= {
+                at: stat for file, stat in files.items() if is_rank_file(at := f"{name}/{file}")
+            }
+        else:
+            folders[path] |= files
+    return folders
 
 
 def _has_step(name: str) -> bool:

@@ -171,9 +171,17 @@ class Backlog:
             return "it has changed since it was published"
         if changed := changed_options(self._request.recipe, release):
             return f"it was published with another {' and '.join(changed)}"
+        if release.declaration and self._request.recipe.layout and not self._same_rules(checkpoint, release):
+            return f"it was published before {release.layout} last changed"
         if release.verification.non_finite and self._request.recipe.require_finite:
             return "it was published with NaN or infinity, which require_finite forbids"
         return None
+
+    def _same_rules(self, checkpoint: Checkpoint, release: Manifest) -> bool:
+        """The file may name fields of a config, so it is read along with the checkpoint."""
+        with Job(self._request.recipe.model_copy(update={"source": self.urls(checkpoint)[0]})) as job:
+            layout = stages.fetch(job).stated_target
+        return layout is not None and layout.declaration == release.declaration
 
     def _verdict_name(self, checkpoint: Checkpoint) -> str:
         recipe = self._request.recipe

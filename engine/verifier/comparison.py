@@ -12,8 +12,9 @@ from shardflow.budget import Reads, for_reading
 from shardflow.index import Box, extent, slices_in, whole
 from shardflow.recipe import Replicas
 from shardflow.verifier import values
-from shardflow.verifier.blocks import Piece, Side, run_blocks, tiles
+from shardflow.verifier.blocks import run_blocks, tiles
 from shardflow.verifier.ledger import Ledger
+from shardflow.verifier.sides import Piece, Side
 from shardflow.verifier.tally import Difference, Tally
 from shardflow.workspace import Workspace
 
@@ -49,11 +50,9 @@ class Walk:
     def _cost(self, part: str) -> int:
         """Bytes to set aside per element."""
         sizes = [side.arrangement.weights[part].dtype.size for side in self._sides()]
-        copies = [
-            len(side.ranks) if side.is_copied(part) else 1 + side.is_joined(part) for side in self._sides()
-        ]
+        copies = [side.copies(part) + side.is_joined(part) for side in self._sides()]
         cost = sum(size * number for size, number in zip(sizes, copies, strict=True))
-        if self.source.is_copied(part):  # means, and the sizes of differences, are taken in float64
+        if self.source.copies(part) > 1:  # means, and the sizes of differences, are taken in float64
             return cost + 8 * copies[0] + 48
         return cost + (sum(sizes) if sizes[0] != sizes[-1] else 0) + 2 * (min(sizes) == 1)
 
@@ -61,13 +60,15 @@ class Walk:
         for part, weight in self.source.arrangement.weights.items():
             cost = self._cost(part)
             together = math.lcm(*(side.rows_together(part) for side in self._sides()))
-            regions: list[tuple[Side | None, Box | None]] = [
-                (side, side.padding(part)) for side in self._sides()
+            regions: list[tuple[Side | None, Box]] = [
+                (side, padding)
+                for side in self._sides()
+                if (padding := side.padding(part, trained_too=side is self.output))
             ]
-            if self.output is not None or self.source.is_copied(part):
+            if self.output is not None or self.source.copies(part) > 1:
                 regions.insert(0, (None, whole(weight.shape)))
             for side, region in regions:
-                for box in () if region is None else tiles(region, room // cost, together):
+                for box in tiles(region, room // cost, together):
                     yield _Block(part, box, side), math.prod(extent(box)) * cost
 
     def _check_batch(self, workspace: Workspace, batch: list[_Block]) -> int:
@@ -94,10 +95,13 @@ class Walk:
                 if block.padding_of is not None:
                     self._check_padding(block.padding_of, read[block.padding_of])
                     continue
-                if self.source.is_copied(block.part):
-                    self._check_copies(read[self.source])
+                first = [(piece, tensor) for piece, tensor in read[self.source] if not piece.is_copy]
+                value = (
+                    first[0][1] if len(first) == 1 else torch.cat([t for _, t in first], first[0][0].row.axis)
+                )
+                self._check_copies(block, value, read[self.source])
                 if self.output is not None:
-                    self._check_output(block, read[self.source], read[self.output])
+                    self._check_output(block, value, read[self.source], read[self.output])
         return sum(
             piece.stored.nbytes for sides in wanted if self.output for piece in sides.get(self.output, ())
         )
@@ -110,29 +114,28 @@ class Walk:
             if side is self.output:
                 self.tally.add_checked(piece.row.key, piece.stored.nbytes)
 
-    def _check_copies(self, copies: _Read) -> None:
-        (_, first), *others = copies
-        for piece, tensor in others:
+    def _check_copies(self, block: _Block, value: torch.Tensor, source: _Read) -> None:
+        home = source[0][0].row.key
+        for piece, tensor in (read for read in source if read[0].is_copy):
+            first = value[slices_in(piece.box, block.box)]
             if (mask := values.differences(first, tensor)) is not None:
-                gap = values.largest_gap(first, tensor, mask, piece.stored.dtype)
-                self.tally.add(
-                    self.tally.source_drift, piece.row.key, piece.rank, Difference.of(mask, piece.box, gap)
+                found = Difference.of(
+                    mask, piece.box, values.largest_gap(first, tensor, mask, piece.stored.dtype)
                 )
+                if piece.row.key == home:
+                    self.tally.add(self.tally.source_drift, home, (piece.rank, piece.original), found)
+                else:
+                    self.tally.add(self.tally.twin_drift, piece.row.key, home, found)
 
-    def _check_output(self, block: _Block, source: _Read, output: _Read) -> None:
-        expected = self._expected(source, output[0][0])
-        for number, (piece, tensor) in enumerate(output):
+    def _check_output(self, block: _Block, value: torch.Tensor, source: _Read, output: _Read) -> None:
+        first, after = source[0][0], output[0][0].stored.dtype
+        copies = [tensor for piece, tensor in source if piece.row is first.row and piece.row.split is None]
+        if len(copies) > 1 and self.replicas == "mean" and first.stored.dtype.castable:
+            expected = values.after_mean(copies, first.stored.dtype, after)
+        else:
+            expected = values.after_cast(value, first.stored.dtype, after)
+        for piece, tensor in output:
             if (mask := values.differences(expected[slices_in(piece.box, block.box)], tensor)) is not None:
                 self.tally.add(self.tally.wrong, piece.row.key, piece.rank, Difference.of(mask, piece.box))
-            counts = number == 0 or piece.row.split is not None  # a copied value is counted once
-            non_finite = values.count_non_finite(tensor, piece.stored.dtype) if counts else 0
+            non_finite = 0 if piece.is_copy else values.count_non_finite(tensor, after)
             self.tally.add_checked(piece.row.key, piece.stored.nbytes, non_finite)
-
-    def _expected(self, source: _Read, output: Piece) -> torch.Tensor:
-        (first, block), tensors = source[0], [tensor for _, tensor in source]
-        before, after = first.stored.dtype, output.stored.dtype
-        if len(source) > 1 and first.row.split is not None:
-            block = torch.cat(tensors, first.row.split)
-        elif len(source) > 1 and self.replicas == "mean" and before.castable:
-            return values.after_mean(tensors, before, after)
-        return values.after_cast(block, before, after)

@@ -9,9 +9,10 @@ from shardflow.errors import RequestError
 from shardflow.formats import dcp_reader, read_index
 from shardflow.index import Index, Rank, Stored, Unreadable, Value
 from shardflow.keymap import Arrangement
+from shardflow.layouts.table import bare
 from shardflow.manifest import FileRecord
 from shardflow.storage.folder import File, Folder, each_file
-from shardflow.verifier.blocks import Side
+from shardflow.verifier.sides import Side
 from shardflow.wording import Problem
 
 
@@ -22,15 +23,19 @@ def read_back(
     weights = [record for record in records if record.role == "weights"]
     names = [record.name for record in weights]
     files = dict(zip(names, each_file(folder, folder.open, names), strict=True))
-    if any(record.name == dcp_reader.METADATA for record in records):
-        ranks = [{dcp_reader.METADATA: _chunked_index(folder, files)}]
+    if (metadata := expected.layout.naming.folder + dcp_reader.METADATA) in (r.name for r in records):
+        ranks = [{metadata: _chunked_index(folder, metadata, files)}]
     else:
         indexes = dict(zip(names, each_file(folder, _index, list(files.values())), strict=True))
-        ranks = [{r.name: indexes[r.name] for r in weights if r.rank == rank} for rank in range(expected.tp)]
+        world = expected.tp * expected.pp
+        ranks = [{r.name: indexes[r.name] for r in weights if r.rank == rank} for rank in range(world)]
     problems: list[Problem] = []
-    output = Side(expected, [_tensors(rank, problems) for rank in ranks])
-    for rank, tensors in zip(ranks, output.ranks, strict=True) if not problems else ():
-        problems += _structure(output, next(iter(rank)) if len(rank) == 1 else "its parts", tensors)
+    held = [_tensors(rank, problems) for rank in ranks]
+    joined: list[Rank] = [{} for _ in range(expected.tp)]
+    output = Side(expected, joined)
+    for number, (rank, tensors) in enumerate(zip(ranks, held, strict=True)) if not problems else ():
+        stage, home = number // expected.tp, next(iter(rank)) if len(rank) == 1 else "its parts"
+        joined[number % expected.tp] |= _on_stage(output, stage, home, tensors, problems)
     return output, files, problems
 
 
@@ -42,11 +47,9 @@ def _index(file: File) -> Index | str:
         return error.headline
 
 
-def _chunked_index(folder: Folder, files: Mapping[str, File]) -> Index | str:
+def _chunked_index(folder: Folder, metadata: str, files: Mapping[str, File]) -> Index | str:
     try:
-        used, index = dcp_reader.read(
-            folder, [dcp_reader.METADATA], lambda name: files.get(name) or folder.open(name)
-        )
+        used, index = dcp_reader.read(folder, [metadata], lambda name: files.get(name) or folder.open(name))
         locate_all(index.values())
     except RequestError as error:
         return "; ".join([error.headline, *error.problems])
@@ -65,7 +68,7 @@ def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Ran
             key, tensor = ".".join(path), entry.stored if isinstance(entry, Value) else entry
             if (
                 isinstance(tensor, Stored | Chunked)
-                and (len(path) == 1 or name == dcp_reader.METADATA)
+                and (len(path) == 1 or name.endswith(dcp_reader.METADATA))
                 and key not in tensors
             ):
                 tensors[key] = tensor
@@ -76,14 +79,19 @@ def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Ran
     return tensors
 
 
-def _structure(output: Side, home: str, tensors: Rank) -> list[Problem]:
-    rows = {row.key: row for row in output.arrangement.rows}
-    problems: list[Problem] = [(key, f"should not be in {home}") for key in tensors if key not in rows]
-    for key, row in rows.items():
-        dtype, shape = output.arrangement.weights[row.parts[0]].dtype, output.expected_shape(row)
+def _on_stage(output: Side, stage: int, home: str, tensors: Rank, problems: list[Problem]) -> Rank:
+    """One rank's tensors under the arrangement's keys."""
+    rows, constants = output.arrangement.on_stage(stage)
+    forms = {
+        row.key: (output.arrangement.weights[row.parts[0]].dtype, output.expected_shape(row)) for row in rows
+    }
+    forms |= {each.key: (each.dtype, each.shape) for each in constants}
+    keys = {bare(key, stage): key for key in forms}
+    problems += [(key, f"should not be in {home}") for key in tensors if key not in keys]
+    for key, (dtype, shape) in zip(keys, forms.values(), strict=True):
         if (tensor := tensors.get(key)) is None:
             problems.append((key, f"missing from {home}"))
         elif (tensor.dtype, tensor.shape) != (dtype, shape):
             found = f"{tensor.dtype} {list(tensor.shape)}"
             problems.append((key, f"expected {dtype} {list(shape)} in {home}, found {found}"))
-    return problems
+    return {keys[key]: tensor for key, tensor in tensors.items() if key in keys}

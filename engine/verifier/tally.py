@@ -50,7 +50,10 @@ class Tally:
         self._lock = threading.Lock()
         self.wrong: Differences = {}
         self.dirty: Differences = {}
-        self.source_drift: Differences = {}
+        self.source_drift: dict[tuple[str, tuple[int, int]], Difference] = {}
+        """By key, the rank, and the rank that it should equal."""
+        self.twin_drift: dict[tuple[str, str], Difference] = {}
+        """By key, and the key that it should equal."""
         self.source_dirty: Differences = {}
         self.chunk_drift: dict[tuple[str, str], Difference] = {}
         """By key, and the files that differ."""

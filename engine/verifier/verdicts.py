@@ -16,17 +16,22 @@ from shardflow.progress import Progress, Silent
 from shardflow.recipe import Recipe
 from shardflow.source import Source
 from shardflow.storage.folder import File, Folder
-from shardflow.verifier.blocks import Side
 from shardflow.verifier.comparison import Walk
 from shardflow.verifier.copies import check_chunk_copies
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.readback import read_back
+from shardflow.verifier.sides import Side
 from shardflow.verifier.tally import Tally
 from shardflow.wording import Problem
 from shardflow.workspace import choose_device
 
 _DRIFT_ADVICE = "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
 _CHUNK_ADVICE = "What is not sharded must be equal on all ranks. --replicas first takes the first rank's."
+_TWIN_ADVICE = (
+    "Loaders disagree on which of a tied pair to believe. To keep both, give --model a config with "
+    "tie_word_embeddings false; to keep one, --drop the other."
+)
+_CONSTANT_ADVICE = "No layout has a place for such values. To lose them, --drop those keys."
 _DIRT_ADVICE = (
     "Merging would lose those rows. To keep them, give --model a config whose vocab_size covers them."
 )
@@ -37,18 +42,19 @@ def check_source(
 ) -> None:
     """The ranks' copies and padding are small, so their faults can be found before anything is written.
     Copies of chunks can be most of a checkpoint, and are left to `check_release` unless asked for."""
-    _judge_source(url, keymap, _look_over(Side(keymap.source, keymap.ranks), memory, device, chunks_too))
+    source = Side(keymap.source, keymap.ranks)
+    _judge_source(url, keymap, source, _look_over(source, memory, device, chunks_too))
 
 
 def source_faults(source: Side, memory: int, device: torch.device) -> list[tuple[str, str]]:
     """By key, its copies that differ and its padding that is not zero."""
     tally = _look_over(source, memory, device, True)
-    return _drift(tally) + _chunk_drift(tally) + _dirt(tally)
+    return _drift(tally) + _twin_drift(tally) + _chunk_drift(tally) + _dirt(tally) + source.false_constants()
 
 
 def _look_over(source: Side, memory: int, device: torch.device, chunks_too: bool) -> Tally:
     tally = Tally()
-    if len(source.ranks) > 1:
+    if any(source.copies(part) > 1 or source.padding(part) for part in source.arrangement.weights):
         Walk(source, None, "exact", {}, tally).run(memory, device, lambda done: None)
     if chunks_too:
         check_chunk_copies(source.ranks[0], tally, memory, device, lambda: None)
@@ -63,8 +69,15 @@ def _chunk_drift(tally: Tally) -> list[tuple[str, str]]:
 
 def _drift(tally: Tally) -> list[tuple[str, str]]:
     return [
-        (key, f"rank {rank} differs from rank 0 in {difference}")
-        for (key, rank), difference in sorted(tally.source_drift.items())
+        (key, f"rank {rank} differs from rank {original} in {difference}")
+        for (key, (rank, original)), difference in sorted(tally.source_drift.items())
+    ]
+
+
+def _twin_drift(tally: Tally) -> list[tuple[str, str]]:
+    return [
+        (key, f"should be the same table as {twin}, but differs in {difference}")
+        for (key, twin), difference in sorted(tally.twin_drift.items())
     ]
 
 
@@ -75,20 +88,25 @@ def _dirt(tally: Tally) -> list[tuple[str, str]]:
     ]
 
 
-def _judge_source(url: str, keymap: KeyMap, tally: Tally) -> None:
+def _judge_source(url: str, keymap: KeyMap, source: Side, tally: Tally) -> None:
+    averaged = {
+        r.key for r in keymap.source.rows if r.split is None and keymap.ranks[0][r.key].dtype.castable
+    }
+
     def settled(key: str) -> bool:
-        return keymap.replicas == "first" or (
-            keymap.replicas == "mean" and keymap.ranks[0][key].dtype.castable
-        )
+        return keymap.replicas == "first" or (keymap.replicas == "mean" and key in averaged)
 
     faults = {
         _DRIFT_ADVICE: [(key, fault) for key, fault in _drift(tally) if not settled(key)],
         _CHUNK_ADVICE: [] if keymap.replicas == "first" else _chunk_drift(tally),
+        _TWIN_ADVICE: _twin_drift(tally),
         _DIRT_ADVICE: _dirt(tally),
+        _CONSTANT_ADVICE: source.false_constants(),
     }
     if problems := [problem for found in faults.values() for problem in found]:
         advice = "\n".join(text for text, found in faults.items() if found)
-        raise RequestError(f"cannot merge the ranks of {url}", problems, advice)
+        action = "merge the ranks of" if len(keymap.ranks) > 1 or tally.chunk_drift else "convert"
+        raise RequestError(f"cannot {action} {url}", problems, advice)
 
 
 def check_release(
@@ -103,7 +121,7 @@ def check_release(
     headline = f"the output does not match {source.url}"
     problems = checksum_problems(folder, [r for r in records if r.role != "weights"], recipe.memory, Silent())
     weights = [record for record in records if record.role == "weights"]
-    problems += presence_problems(folder.files(), weights, sizes=False)
+    problems += presence_problems(folder.files_with(r.name for r in weights), weights, sizes=False)
     if problems:
         raise VerificationError(headline, problems)
 
@@ -120,7 +138,9 @@ def check_release(
         tensors=len(keymap.target.rows),
         bytes=tally.bytes,
         non_finite=dict(sorted(tally.non_finite.items())),
-        differing_replicas=tuple(sorted({key for key, _ in (*tally.source_drift, *tally.chunk_drift)})),
+        differing_replicas=tuple(
+            sorted({key for key, _ in tally.source_drift} | {key for key, _ in tally.chunk_drift})
+        ),
     )
 
 
@@ -150,7 +170,7 @@ def _compare(
         raise RottenError(
             f"{source.url} has changed since it was saved", rot, f"Restore it from a good copy.{edited}"
         )
-    _judge_source(source.url, keymap, tally)
+    _judge_source(source.url, keymap, original, tally)
     problems: list[Problem] = [
         (key, f"{_home(output.ranks[rank][key])} {fault} in {difference}")
         for kind, fault in (
@@ -159,6 +179,8 @@ def _compare(
         )
         for (key, rank), difference in sorted(kind.items())
     ]
+    problems += output.false_constants()
+    tally.bytes += sum(len(each.data) for each in keymap.target.constants) * len(output.ranks)
     if tally.bytes != total:
         problems.append(f"compared {tally.bytes} bytes, but the files hold {total}")
     return tally, problems or list(ledgers[output].problems(buffer, alive))

@@ -229,7 +229,7 @@ def test_a_published_step_counts_for_latest_after_its_source_has_gone(runs, out,
 @pytest.mark.parametrize(
     "files",
     [
-        ["consolidated.01.pth"],
+        ["consolidated.01.pt"],
         ["model-rank1.pt", "model-rank2.pt"],
         ["model_tp0.pt", "model_tp1.pt"],
         ["tp_rank_01_pp_rank_00/model.pt"],

@@ -164,7 +164,7 @@ def test_output_is_flat_and_prefixed_whatever_the_source_was(tmp_path, out):
 def test_metas_llama_is_not_taken_for_cosmos(tmp_path):
     plain = synthetic.state_dict(COSMOS | {"use_qk_normalization": False})
     meta = {key.removeprefix("model."): tensor for key, tensor in plain.items()}
-    assert_same(shardflow.load(save(meta, tmp_path / "consolidated.00.pth")), meta)
+    assert_same(shardflow.load(save(meta, tmp_path / "consolidated.00.pth"), source_tp=1), meta)
 
 
 def test_without_qk_norms_the_heads_must_be_stated(tmp_path):

@@ -1,0 +1,55 @@
+"""SGLang's `sharded_state`: vLLM's, without the scales, and with its own experts' names and stages."""
+
+import shlex
+from dataclasses import replace
+
+from shardflow.configs import Config
+from shardflow.layouts.layout import Form, Paperwork, Published, spread
+from shardflow.layouts.table import Padding, Row
+from shardflow.layouts.vllm import KEEP_THE_SIZE, VLLM, fused_rows
+from shardflow.model import Model
+
+
+def _rows(model: Model, form: Form) -> list[Row]:
+    block = "block_sparse_moe" if model.family == "mixtral" else "mlp"
+    everywhere = set() if model.family in ("qwen2", "qwen3") else {"head"}
+    rows = fused_rows(
+        model, Padding(64, per_rank="if uneven"), f"{block}.gate", f"{block}.experts", everywhere
+    )
+    return [row for row in rows if not (".mlp." in row.key and row.key.endswith(".bias"))]
+
+
+def _paperwork(model: Model, config: Config, form: Form) -> Paperwork:
+    problems = {
+        "a tied head over several stages": model.tied
+        and form.pp > 1
+        and model.family in ("llama", "mistral"),
+        "dense layers among the experts": bool(model.dense_layers),
+    }
+    return Paperwork(
+        problems=[f"SGLang's {model.family} cannot have {p}" for p, found in problems.items() if found]
+    )
+
+
+def _usage(release: Published) -> str:
+    form = release.form
+    flags = f"--model-path {shlex.quote(release.folder)} --load-format sharded_state --tp-size {form.tp}"
+    flags += f" --pp-size {form.pp}" if form.pp > 1 else ""
+    flags += " --moe-runner-backend triton" if release.model and release.model.experts else ""
+    return f"python -m sglang.launch_server {flags}\n{KEEP_THE_SIZE}"
+
+
+SGLANG = replace(
+    VLLM,
+    name="sglang",
+    naming=replace(VLLM.naming, staged=None, hides_stages=True),
+    usage=_usage,
+    rows=_rows,
+    constants=lambda model, form: (),
+    tie=lambda model, form: "both" if form.pp > 1 or model.experts else "head",
+    stages=lambda layers, pp: spread(layers, pp, range(pp - 1, -1, -1)),
+    options={},
+    recognises=lambda clues: bool(VLLM.naming.match(clues.file)) and not VLLM.recognises(clues),
+    detect=lambda clues, model: {},
+    paperwork=_paperwork,
+)

@@ -1,0 +1,89 @@
+"""torchtitan's DCP. Llama's rotary pairs are adjacent and Qwen3's are not, under the very same names."""
+
+import shlex
+
+from shardflow.layouts import plain
+from shardflow.layouts.layout import Clues, Form, Layout, Options, Published, spread
+from shardflow.layouts.meta import GATE_AND_UP, ROTATED, SHARED
+from shardflow.layouts.names import Naming
+from shardflow.layouts.table import COPY, Padding, Row, adjacent_pairs, layer_rows
+from shardflow.model import Model
+
+_QKV = [("wqkv.weight", "attention.q attention.k attention.v", 0)]
+_QK_NORMS = [
+    ("attention.q_norm.weight", "attention.q_norm", COPY),
+    ("attention.k_norm.weight", "attention.k_norm", COPY),
+]
+
+
+def _rows(model: Model, form: Form) -> list[Row]:
+    names, uneven = form.options.get("names"), Padding() if form.chunked else None
+    order = adjacent_pairs(model.head_dim) if model.family == "llama" else None
+    qkv = "layers.{i}.attention." + ("" if names == "older" else "qkv_linear.")
+    if names == "fused":
+        inner = [
+            *layer_rows(qkv, _QKV, order=order, ordered=2, groups=model.kv_heads),
+            *layer_rows("layers.{i}.", [("feed_forward.w13.weight", "mlp.gate mlp.up", 0)], stack=2),
+        ]
+    else:
+        inner = [
+            *layer_rows(qkv, ROTATED, order=order),
+            *layer_rows(qkv, [("wv.weight", "attention.v", 0)]),
+            *layer_rows("layers.{i}.", GATE_AND_UP),
+        ]
+    return [
+        Row("tok_embeddings.weight", "embedding", 0, padding=uneven),
+        *inner,
+        *layer_rows("layers.{i}.", [*SHARED, *_QK_NORMS]),
+        Row("norm.weight", "norm", COPY),
+        Row("output.weight" if names == "older" else "lm_head.weight", "head", 0, padding=uneven),
+    ]
+
+
+def _is_older(clues: Clues) -> bool:
+    return "layers.0.attention.wq.weight" in clues.rank and clues.has(".feed_forward.w2.weight")
+
+
+def _recognises(clues: Clues) -> bool:
+    """The older names are also Meta's and, with qk norms, those of Cosmos without its prefix."""
+    if not _is_older(clues):
+        return any(key.startswith("layers.0.attention.qkv_linear.") for key in clues.rank)
+    is_cosmos = clues.family == "cosmos" or clues.has(".cross_attention.wq.weight")
+    return not is_cosmos and (clues.chunked or (clues.family == "qwen3" and clues.has(".q_norm.weight")))
+
+
+def _detect(clues: Clues, model: Model) -> Options:
+    return {"names": "older"} if _is_older(clues) else {"names": "fused"} if clues.has(".wqkv.weight") else {}
+
+
+def _usage(release: Published) -> str:
+    if release.format != "dcp":
+        return f"{plain.usage(release)}\ntorchtitan reads only --format dcp."
+    names, path = release.form.options.get("names"), shlex.quote(release.url)
+    if names == "fused":
+        return f"torchtitan 0.4, at any mesh: checkpointer.initial_load_path {path}"
+    flags = f"at any mesh: --checkpoint.enable --checkpoint.initial_load_path {path}"
+    if names == "older":
+        return f"torchtitan up to 0.2, {flags}"
+    return (
+        f"torchtitan 0.3, {flags}\nUp to 0.2 it needs --layout-option names=older, and from 0.4 names=fused."
+    )
+
+
+TORCHTITAN = Layout(
+    "torchtitan",
+    Naming(),
+    _usage,
+    format="dcp",
+    families=("llama", "qwen3"),
+    rows=_rows,
+    stages=lambda layers, pp: spread(layers, pp, range(pp)),
+    extras={"freqs_cis": COPY, "rope_cache": COPY},
+    recomputed=("freqs_cis", "rope_cache"),
+    options={"names": ("current", "older", "fused")},
+    recognises=_recognises,
+    detect=_detect,
+    untold="Its keys are torchtitan's, which tell neither the heads nor the rotary order: "
+    "Llama's differs from Qwen3's. Give the model's config.json with --model.",
+    has_sidecars=True,
+)
