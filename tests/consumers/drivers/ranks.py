@@ -1,5 +1,6 @@
 """Run one function on every rank of a process group that lives on this machine's CPU."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -35,4 +36,6 @@ def spawn(work, world, *args, start_method="spawn"):
 
 def _run(rank, work, world, init_method, args):
     torch.set_num_threads(1)
+    # The loaders collect garbage after each model, and would walk through all that was imported.
+    gc.freeze()
     work(rank, world, init_method, *args)

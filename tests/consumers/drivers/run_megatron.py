@@ -9,6 +9,7 @@ Usage: run_megatron.py JOBS.json, where the file holds
     {"do": "logits", "config": CONFIG_JSON, "model": FOLDER, "out": FILE}
     {"do": "save", "config": CONFIG_JSON, "format": "torch_dist" or "torch", "out": FOLDER, "logits": FILE}
 
+A save is of random weights, or of those in its optional "model".
 FOLDER holds the tracker file and the folder that it names, in either format.
 Only the model's sizes come from Hugging Face's config.json. Nothing here knows how its weights map to
 Megatron's, so a converter is judged by the logits alone.
@@ -21,14 +22,11 @@ import contextlib
 import json
 import math
 import multiprocessing
-import os
 import sys
 import warnings
 import zlib
 from pathlib import Path
 
-# Megatron wraps small functions in torch.compile as it is imported; compiling them takes longer than a job.
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
 warnings.filterwarnings("ignore", module="megatron")
 warnings.filterwarnings("ignore", category=FutureWarning)
 
@@ -96,7 +94,7 @@ def training_arguments(config_path, run):
         qk_layernorm=config["model_type"] == "qwen3",
         attention_output_gate=False,
         multi_latent_attention=False,
-        add_bias_linear=False,
+        add_bias_linear=config.get("mlp_bias", False),
         add_qkv_bias=config["model_type"] == "qwen2",
         num_experts=None,
         mtp_num_layers=None,
@@ -249,11 +247,13 @@ def work(rank, world, init_method, run, queues):
     for job in run["jobs"]:
         args = training_arguments(job["config"], run)
         model = build(args)
-        if job["do"] == "logits":
+        if "model" in job:
             load(model, Path(job["model"]))
+        else:
+            randomize(model)
+        if job["do"] == "logits":
             write_logits(model, args, run["tokens"], job["out"])
         elif job["do"] == "save":
-            randomize(model)
             write_logits(model, args, run["tokens"], job["logits"])
             save(model, args, Path(job["out"]), job["format"])
         else:

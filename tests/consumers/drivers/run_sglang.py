@@ -96,7 +96,8 @@ def work(rank, world, init_method, request):
 def load(job):
     # Left to itself, SGLang narrows a float32 checkpoint to 16 bits.
     stored = json.loads(Path(job["model"], "config.json").read_text())
-    config = ModelConfig(job["model"], dtype=stored.get("dtype") or stored["torch_dtype"])
+    dtype = "float32" if job["do"] == "logits" else stored.get("dtype") or stored["torch_dtype"]
+    config = ModelConfig(job["model"], dtype=dtype)
     bootstrap.init_layer_runtime(model_config=config)
     return get_model(
         model_config=config,

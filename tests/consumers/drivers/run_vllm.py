@@ -7,6 +7,7 @@ The request is `{"tp": 2, "pp": 1, "tokens": [...], "jobs": [...]}`. Its jobs ru
     {"do": "save", "model": HF_FOLDER, "out": FOLDER}   vLLM's own shards, with config.json beside them
     {"do": "logits", "model": FOLDER, "out": FILE}      float32 [len(tokens), vocabulary], from the shards
 
+Shards are saved in the checkpoint's dtype, and logits are computed in float32 whatever that is.
 Only kernels are replaced. Building the model, splitting it, naming and reading the files are vLLM's.
 """
 
@@ -76,7 +77,7 @@ def work(rank, world, init_method, request):
 def configure(job, parallel):
     # Left to itself, vLLM may narrow a float32 checkpoint to 16 bits.
     stored = json.loads(Path(job["model"], "config.json").read_text())
-    dtype = stored.get("dtype") or stored["torch_dtype"]
+    dtype = "float32" if job["do"] == "logits" else stored.get("dtype") or stored["torch_dtype"]
     return VllmConfig(
         model_config=ModelConfig(job["model"], dtype=dtype, enforce_eager=True, skip_tokenizer_init=True),
         load_config=LoadConfig(load_format={"save": "auto", "logits": "sharded_state"}[job["do"]]),
