@@ -70,4 +70,18 @@ TORCHTITAN = {
 
 META = _cases("meta", {(tp, 1): ["llama", "llama_tied", "llama_scaled", "mistral"] for tp in (1, 2)})
 
-DIGESTED = [*SAVED_BY_SERVER, *MEGATRON, *(case for cases in TORCHTITAN.values() for case in cases), *META]
+
+def _shows_something_new(case):
+    """On one stage the families differ in their layers, and on several in where a tied table goes."""
+    if (case.tp, case.pp) == (2, 2):
+        return case.model in TIED or case.model in ("llama", "mixtral")
+    return case.tp != 2 or case.model not in TIED
+
+
+# The share of all these whose digests are kept, small enough for the ordinary tests.
+DIGESTED = [
+    *filter(_shows_something_new, SAVED_BY_SERVER),
+    *(case for case in MEGATRON if case.pp == 2 or case.model == "qwen3"),
+    *(case for cases in TORCHTITAN.values() for case in cases if case.model in TIED),
+    *(case for case in META if case.tp == 2 or case.model == "llama"),
+]

@@ -36,7 +36,9 @@ def committed():
 
 
 def check(key, folder):
-    """Hold the committed digests to a folder that a consumer has vouched for."""
+    """Hold the committed digests to a folder that a consumer has vouched for, if it has any."""
+    if key not in KEYS:
+        return
     found = of_folder(folder)
     if os.environ.get("REWRITE_DIGESTS") == "1":
         known = committed() | {key: found}

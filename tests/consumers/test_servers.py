@@ -79,7 +79,7 @@ def test_the_servers_files_go_back_to_the_original(served, models, assert_logits
     assert_logits(case.layout, served(case) / "ours.logits", out)
 
 
-@pytest.mark.parametrize("case", cases.SAVED_BY_SERVER, ids=str)
+@pytest.mark.parametrize("case", [case for case in cases.SERVED if case in cases.DIGESTED], ids=str)
 def test_the_digests_are_the_servers(served, case):
     digests.check(str(case), served(case) / "theirs")
 

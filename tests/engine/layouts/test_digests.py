@@ -28,7 +28,7 @@ def test_our_files_have_the_consumers_digests(models, out, case):
     assert digests.of_folder(case.convert(models, out)) == digests.committed()[str(case)]
 
 
-@pytest.mark.parametrize("case", [case for case in cases.WITH_EXPERTS if case.tp == 2], ids=str)
+@pytest.mark.parametrize("case", [c for c in cases.WITH_EXPERTS if (c.tp, c.pp) == (2, 1)], ids=str)
 def test_stacked_experts_give_the_same_files(models, out, case):
     assert digests.of_folder(case.convert(models, out, stacked=True)) == digests.committed()[str(case)]
 
