@@ -18,7 +18,7 @@ from shardflow.storage.locate import locate_folder
 from shardflow.storage.urls import scrub
 from shardflow.wording import collapse
 
-_WEIGHTS = (".pt", ".bin", ".safetensors", ".distcp")
+_WEIGHTS = (".pt", ".pth", ".bin", ".safetensors", ".distcp")
 
 
 @dataclass

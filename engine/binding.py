@@ -12,7 +12,7 @@ from shardflow.index import Tensor
 from shardflow.key_rules import TRAINING_STATE, is_adapter, matches
 from shardflow.keymap import Arrangement, Weight
 from shardflow.layouts.layout import Layout
-from shardflow.layouts.table import Row
+from shardflow.layouts.table import Row, is_stage_copy
 from shardflow.loose_keys import LooseKeys
 from shardflow.recipe import Recipe
 from shardflow.remap import Remapped
@@ -55,6 +55,8 @@ def bind(identity: Identity, remapped: Remapped, recipe: Recipe, recorded: Mappi
             continue
         if key not in known and any(pattern.fullmatch(key) for pattern in patterns):
             problems.append((key, f"the model in {identity.origin} has no such tensor"))
+        elif key not in known and model and form.pp > 1 and is_stage_copy(key):
+            problems.append((key, "an earlier stage holds it too"))
         row, axes = known.get(key) or loose.entry(key, tensor)
         if (twin := weights.get(row.parts[0])) and twin.dtype != tensor.dtype:
             problems.append(

@@ -30,9 +30,12 @@ PRESETS = {
 }
 HF_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 PARAMS = "params.json"
+NORM_EPSILON = 1e-6
+"""transformers' default."""
 
 Config = Mapping[str, Any]
 Size = Annotated[int, Field(strict=True, gt=0, lt=1 << 40)]
+Positive = Annotated[float, Field(strict=True, gt=0, lt=1e18)]
 _Layers = Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
 _Flag = Annotated[bool | None, Field(strict=True)]
 _Schema = TypeVar("_Schema", bound=BaseModel)

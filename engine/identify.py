@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from shardflow.chunks import Chunked
 from shardflow.configs import PRESETS, hf_model, video2world
+from shardflow.conflicts import head_conflicts, setting_conflicts
 from shardflow.detection import by_description, detect_layout
 from shardflow.errors import RequestError
 from shardflow.geometry import measure_cosmos, whole_shapes
 from shardflow.index import Rank, Shape
 from shardflow.layouts.layout import Clues, Evidence, Form, Layout, Settings
+from shardflow.layouts.plain import PLAIN
 from shardflow.model import Model
 from shardflow.rank_evidence import check_views, expect_ranks, released_ranks, unvouched
 from shardflow.recipe import Recipe
@@ -48,11 +50,17 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe) -> Identity:
     scales = [key for key in rank if _QUANTISED.search(key)]
     if scales or (description.config or {}).get("quantization_config"):
         evidence = some(scales, 2) if scales else "quantization_config in its config"
-        return Identity(
-            layout, form, None, description, obstacle=f"It is quantised ({evidence}).", quantised=True
-        )
+        obstacle = f"It is quantised ({evidence})."
+        if not source.count_is_certain:  # packed shapes tell nothing
+            raise unvouched(source, obstacle, by_model=False)
+        return Identity(layout, form, None, description, obstacle=obstacle, quantised=True)
 
     settings = layout.settings(Evidence(source.url, description.notes, source.ranks[0], rank, form))
+    if recipe.model and not (settings or description.model or description.config):
+        raise RequestError(
+            f"{description.origin} is for another layout than {layout.name}, which {source.url} is in",
+            advice="Give transformers' config.json, or for Cosmos a params.json with ffn_hidden_size.",
+        )
     description = _with_settings(description, settings)
     model, origin = description.model, description.origin
     if model is not None and model.family not in layout.families:
@@ -64,6 +72,8 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe) -> Identity:
 
     recorded = source.manifest.model if source.manifest and source.manifest.layout == layout.name else None
     vouched = check_views(source, ranks) or source.count_is_certain
+    if model is not None and recorded is not None and _lies_by_head(layout, recorded, form):
+        _refuse(f"{origin} disagrees with the manifest of {source.url}", head_conflicts(model, recorded))
     if model is not None:
         model = _fit_described(model, source, origin, whole_shapes(layout, rank, 1)[0], recorded, vouched)
     elif recorded is not None:
@@ -75,7 +85,9 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe) -> Identity:
         if not vouched:
             raise unvouched(source, obstacle if layout.has_sidecars else "")
         if layout.untold and not source.stated_source:
-            layout, description = by_description(source), source.description
+            # Its keys are a layout's that we know, so only a model's own code could take them for its own.
+            description = source.description
+            layout = by_description(source) if "auto_map" in (description.config or {}) else PLAIN
         return Identity(layout, form, None, description, obstacle=obstacle)
     form = replace(form, options=layout.detect(clues, model))
     return Identity(layout, form, layout.configure(model, recipe.layout_option), description, origin)
@@ -92,14 +104,19 @@ def _with_settings(description: Description, settings: Settings | None) -> Descr
         return replace(
             description, origin=settings.origin, model=own, config=settings.config, translated=settings
         )
-    problems = [
-        f"{noun}: {getattr(given, name)}, against {getattr(own, name)}"
-        for name, noun in (("heads", "heads"), ("kv_heads", "KV heads"), ("head_dim", "the size of a head"))
-        if given and own and getattr(given, name) != getattr(own, name)
-    ]
-    if problems:
-        raise RequestError(f"{description.origin} disagrees with {settings.origin}", problems)
+    problems = head_conflicts(given, own) if given and own else []
+    problems += setting_conflicts(description.config, settings.stated) if given and description.config else []
+    _refuse(f"{description.origin} disagrees with {settings.origin}", problems)
     return description
+
+
+def _lies_by_head(layout: Layout, model: Model, form: Form) -> bool:
+    return any(row.order or row.groups or row.repeats for row in layout.rows(model, form))
+
+
+def _refuse(headline: str, problems: list[str]) -> None:
+    if problems:
+        raise RequestError(headline, problems)
 
 
 def _fit_described(

@@ -83,7 +83,8 @@ def _reachable(source: Source, bound: Bound, recipe: Recipe) -> dict[str, tuple[
     ]:
         request = recipe.model_copy(update={"tp": bound.arrangement.tp if bound.identity.quantised else 1})
         with contextlib.suppress(RequestError):
-            target = aim(replace(source, stated_target=None if layout is own else layout), bound, request)
+            asked = replace(source, stated_target=None if layout is own else layout)
+            target = aim(asked, bound, request, "inspect")
             layouts[layout.name] = _sizes(bound, target.keymap.target)
     return layouts
 

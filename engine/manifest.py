@@ -113,6 +113,12 @@ class Manifest(Record):
             raise ValueError(f"its files do not make up {self.mesh.tp * self.mesh.pp} ranks")
         return self
 
+    @model_validator(mode="after")
+    def _has_a_plausible_model(self) -> Self:
+        if self.model is not None and not self.model.is_plausible:
+            raise ValueError("its model has sizes that none can have")
+        return self
+
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"
 

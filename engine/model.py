@@ -95,6 +95,16 @@ class Model:
             "head": (Axis(self.vocab, "rows"), dim_in),
         }
 
+    @property
+    def is_plausible(self) -> bool:
+        """Whether a table can be written out for it."""
+        return (
+            min(self.heads, self.kv_heads, self.head_dim, self.layers) > 0
+            and min(self.dim, self.ffn, self.vocab, self.embedding_rows, self.experts, self.expert_ffn) >= 0
+            and self.layers <= MAX_LAYERS
+            and self.layers * self.experts <= MAX_EXPERTS
+        )
+
     def layers_with(self, tensor: str) -> list[int]:
         """The layers that have a canonical tensor."""
         block = tensor.removeprefix("layers.{i}.")

@@ -25,8 +25,9 @@ def paperwork(identity: Identity, layout: Layout, form: Form) -> Paperwork:
         needed = f"{layout.name} needs the model's config.json; give it with --model"
         return Paperwork(problems=[*gaps, needed] if layout.needs_config else [])
     if model is None or model.family not in layout.families:
-        untold = layout.untold and layout is identity.layout and not identity.quantised
-        return Paperwork(problems=[identity.obstacle] if untold else [])
+        # Quantised weights are only copied, which will do unless more files would have to lead to them.
+        untold = layout.untold and (not identity.quantised or layout.naming.pointer)
+        return Paperwork(problems=[identity.obstacle] if untold and layout is identity.layout else [])
     own = layout.paperwork(model, config, form)
     if translated is None or not layout.has_sidecars:
         return own

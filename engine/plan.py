@@ -14,6 +14,7 @@ from shardflow.configs import as_json
 from shardflow.formats import FileFormat, dcp_writer, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
 from shardflow.formats.dcp_reader import METADATA
+from shardflow.headers import PLACEHOLDER_FIELD
 from shardflow.index import Path
 from shardflow.keymap import Arrangement
 from shardflow.layouts.names import INDEX_SUFFIX, part_names
@@ -24,7 +25,7 @@ from shardflow.paperwork import sidecar_files
 from shardflow.parallel_dims import ParallelDims
 from shardflow.planner import canonical_tensors, rank_tensors
 from shardflow.recipe import Recipe
-from shardflow.source import PLACEHOLDER_FIELD, Source
+from shardflow.source import Source
 from shardflow.storage.folder import File, WritableFolder
 from shardflow.targeting import Target
 

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shardflow.candidates import candidates, state_files
-from shardflow.discovery import Found, check_ranks, discover
-from shardflow.dtensors import assemble, holds_shards, least_world
-from shardflow.errors import IncompleteError, RequestError, ShardflowError
-from shardflow.formats import DCP, dcp_reader, read_index
-from shardflow.index import Index, Value
+from shardflow.discovery import Found, discover
+from shardflow.errors import RequestError, ShardflowError
+from shardflow.formats import DCP, dcp_reader
+from shardflow.headers import Headers, check_complete, read_ranks
+from shardflow.index import Index
 from shardflow.layout_files import stated_layout
 from shardflow.layouts import NOTES
 from shardflow.layouts.layout import Layout
 from shardflow.loose_names import is_state_file
 from shardflow.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
-from shardflow.nesting import pointed_folder, rank_files, without_rank_folder
+from shardflow.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
 from shardflow.pipeline import join_stages
 from shardflow.probing import list_or_probe
-from shardflow.recipe import MAX_WORLD, Recipe
+from shardflow.recipe import Recipe
 from shardflow.sidecars import Description, describe, is_sidecar, read_note
-from shardflow.storage.folder import File, Folder, Stat, each_file, is_hidden
+from shardflow.storage.folder import File, Folder, Stat, is_hidden
 from shardflow.storage.locate import locate
 from shardflow.storage.urls import scheme
-from shardflow.wording import Problem, count, is_text, some
+from shardflow.wording import is_text, some
 
-PLACEHOLDER_FIELD = "shardflow_tensor_parallel_size"
 _WEIGHTS_ONLY = "weights only: cannot resume training ({} not read)"
 _WEIGHTS_FOLDER = "model"
 """Where Cosmos-Predict2.5 and other trainers put the weights, beside optim/ and scheduler/."""
@@ -83,67 +81,59 @@ class Source:
             file.check_unchanged()
 
 
-class _Headers:
-    """A folder's files, each pinned and read at most once."""
-
-    def __init__(self, folder: Folder, listing: dict[str, Stat]) -> None:
-        self.folder, self.listing = folder, listing
-        self.pin = functools.cache(folder.open)
-        self.read = functools.cache(lambda name: read_index(self.pin(name)))
-
-    def holds_weights(self, name: str) -> bool:
-        return bool(self.listing[name].size) and not all(
-            isinstance(e, Value) for e in self.read(name)[1].values()
-        )
-
-    def world_of(self, name: str) -> int:
-        if self._fault(name) is not None or not holds_shards(index := self.read(name)[1]):
-            return 0
-        return least_world([index]) or MAX_WORLD
-
-    def problems(self, names: list[str]) -> list[Problem]:
-        return [problem for problem in each_file(self.folder, self._fault, names) if problem]
-
-    def _fault(self, name: str) -> str | None:
-        try:
-            self.read(name)
-        except RequestError as error:
-            return error.headline
-        return None
-
-
 def locate_source(recipe: Recipe) -> tuple[Folder, str | None]:
     return locate(without_rank_folder(recipe.source), recipe.source_option)
 
 
-def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
+@dataclass(frozen=True)
+class _Scope:
+    """The files among which a checkpoint is looked for."""
+
+    listing: dict[str, Stat]
+    """The whole folder's, with what matters in the folders inside."""
+    own: list[str]
+    target: str | None
+    inner: str = ""
+    """The folder that `own` and `target` lie in, with its slash."""
+    named_by: str = ""
+    """The manifest or the pointer that leads there."""
+    manifest: Manifest | None = None
+
+
+def _by_manifest(folder: Folder, listing: dict[str, Stat], name: str) -> _Scope:
+    manifest = read_manifest(folder, name)
+    listing = listing | folder.nested(file.name for file in manifest.files if file.role != "companion")
+    check_complete(folder, manifest, list(listing))
+    own = [file.name for file in manifest.files if file.role in ("weights", "index")]
+    inner = own[0][: own[0].rfind("/") + 1]
+    own = [file.removeprefix(inner) for file in own]
+    return _Scope(listing, own, own[0], inner, name, manifest)
+
+
+def _scope(folder: Folder, target: str | None) -> _Scope:
     listing = list_or_probe(folder, target)
-    manifest_name, manifest, pointer, inner = "", None, None, ""
     if target is not None and target in listing and target.endswith(SUFFIX):
-        manifest_name, manifest = target, read_manifest(folder, target)
-        listing |= folder.nested(file.name for file in manifest.files if file.role != "companion")
-        _check_complete(folder, manifest, list(listing))
-        own = [file.name for file in manifest.files if file.role in ("weights", "index")]
-        inner = own[0][: own[0].rfind("/") + 1]
-        own = [name.removeprefix(inner) for name in own]
-        target = own[0]
-    else:
-        if pointed := pointed_folder(folder, list(listing), target):
-            (pointer, inner), target = pointed, None
-        inside = folder.child(inner[:-1]).files() if inner else dict(listing)
-        if target is None and not candidates(inside):
-            inside |= rank_files(folder.child(inner[:-1]) if inner else folder)
-            if not (inner or candidates(inside)) and _WEIGHTS_FOLDER in folder.children():
-                return _read_weights_folder(folder, recipe)
-        listing |= {inner + name: stat for name, stat in inside.items()}
-        own = list(inside) if target or inner else _without_companions(folder, list(inside))
-    files, headers, home = (
-        list(listing),
-        _Headers(folder, listing),
-        folder.child(inner[:-1]) if inner else folder,
-    )
+        return _by_manifest(folder, listing, target)
+    own = list(listing) if target else _without_companions(folder, list(listing))
+    if pointed := pointed_folder(folder, own, target):
+        pointer, inner = pointed
+        inside = (home := folder.child(inner)).files()
+        inside |= {} if candidates(inside) else rank_files(home)
+        listing |= {f"{inner}/{name}": stat for name, stat in inside.items()}
+        return _Scope(listing, list(inside), None, f"{inner}/", pointer)
+    ranks = {} if target or candidates(own) else rank_files(folder)
+    return _Scope(listing | ranks, [*own, *ranks], target)
+
+
+def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
+    scope = _scope(folder, target)
+    listing, inner, manifest, manifest_name = scope.listing, scope.inner, scope.manifest, ""
+    if not (target or inner or candidates(scope.own)) and _WEIGHTS_FOLDER in folder.children():
+        return _read_weights_folder(folder, recipe)
+    files, headers = list(listing), Headers(folder, listing)
+    home = folder.child(inner[:-1]) if inner else folder
     tests = (lambda name: headers.holds_weights(inner + name)), (lambda name: headers.world_of(inner + name))
-    found = discover(home, own, target, *tests, recipe.source_tp).within(inner)
+    found = discover(home, scope.own, scope.target, *tests, recipe.source_tp).within(inner)
     if manifest is None:
         manifest_name, manifest = _manifest_of(folder, files, found)
     else:
@@ -156,7 +146,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         container, ranks, vouched = DCP, [index], True
         names = [*(file.name for file in data), *names]
     else:
-        ranks, vouched = _read_ranks(url, found, manifest, headers)
+        ranks, vouched = read_ranks(url, found, manifest, headers)
         ranks, pp = join_stages(url, names[0].removeprefix(inner), ranks, found.pp)
         container = headers.read(names[0])[0]
     if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
@@ -169,8 +159,8 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
         for file, record in records.items()
         if record.size != file.size
     ]
-    if found.ignored:
-        warnings.append(f"ignored other weights in the folder: {some(found.ignored)}")
+    if ignored := [*found.ignored, *(() if target or inner else filter(is_pointer, files))]:
+        warnings.append(f"ignored other weights in the folder: {some(ignored)}")
     unread = [name for name in state_files(files, found.name) if name not in names]
     if unread and found.kind == "dtensors" and not is_state_file(found.name):
         warnings.append(_WEIGHTS_ONLY.format(some(unread, 2)))
@@ -179,7 +169,7 @@ def read_source(folder: Folder, target: str | None, recipe: Recipe) -> Source:
     beside = [
         found.beside,
         manifest_name,
-        pointer,
+        scope.named_by,
         *(inner + name for name in notes),
         *filter(is_sidecar, files),
     ]
@@ -213,7 +203,7 @@ def _checked_records(manifest: Manifest, found: Found) -> list[FileRecord]:
 
 def _without_companions(folder: Folder, files: list[str]) -> list[str]:
     """A lone release's companion may look like a second checkpoint."""
-    if len(names := manifest_names(files)) != 1 or len(candidates(files)) < 2:
+    if len(names := manifest_names(files)) != 1 or len(candidates(files)) + any(map(is_pointer, files)) < 2:
         return files
     try:
         companions = {file.name for file in read_manifest(folder, names[0]).files if file.role == "companion"}
@@ -231,47 +221,6 @@ def _read_weights_folder(folder: Folder, recipe: Recipe) -> Source:
     return replace(source, warnings=(*source.warnings, *warnings), unread=(*source.unread, *beside))
 
 
-def _read_ranks(
-    url: str, found: Found, manifest: Manifest | None, headers: _Headers
-) -> tuple[list[Index], bool]:
-    """And whether a record of ours vouches for their number."""
-    problems = headers.problems([name for rank in found.ranks for name in rank])
-    stub = found.beside if found.numbering and found.beside and headers.listing[found.beside].size else None
-    try:
-        vouched = _check_count(url, found, manifest, headers.read(stub)[1] if stub else {})
-        if manifest is not None:
-            _check_complete(headers.folder, manifest, list(headers.listing))
-    except RequestError as error:
-        raise type(error)(error.headline, [*error.problems, *problems]) from None
-    parts = [] if problems else [{name: headers.read(name)[1] for name in rank} for rank in found.ranks]
-    every = [index for rank in parts for index in rank.values()]
-    if not problems and (found.kind == "dtensors" or any(map(holds_shards, every))):
-        if len(every) < (world := least_world(every)):
-            advice = "All must lie in one folder, under names that differ only in the rank's number."
-            raise IncompleteError(
-                f"{url} holds DTensors of {world} ranks, but has {count(len(every), 'file')}", advice=advice
-            )
-        return [assemble(every)], True
-    ranks = [_join(rank, found, problems) for rank in parts]
-    if problems:
-        raise RequestError(f"cannot read {url}", problems)
-    return ranks, vouched
-
-
-def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder: Index) -> bool:
-    """Hold the ranks against their names, and our own record of their number. True if there is one."""
-    if found.numbering is not None:
-        check_ranks(url, *found.numbering)
-    present, recorded = list(range(len(found.ranks))), placeholder.get((PLACEHOLDER_FIELD,))
-    if manifest is not None:
-        check_ranks(url, present, manifest.mesh.tp * manifest.mesh.pp, " by its manifest")
-    elif isinstance(recorded, Value) and isinstance(recorded.content, int):
-        check_ranks(url, present, recorded.content, f" by {found.beside}")
-    else:
-        return False
-    return True
-
-
 def _manifest_of(folder: Folder, files: list[str], found: Found) -> tuple[str, Manifest | None]:
     """The manifest that lists these weights and its name, if they are a release."""
     names, numbered = {name for rank in found.ranks for name in rank}, found.numbering is not None
@@ -284,29 +233,3 @@ def _manifest_of(folder: Folder, files: list[str], found: Found) -> tuple[str, M
             if listed == names or (numbered and listed & names):
                 return name, manifest
     return "", None
-
-
-def _check_complete(folder: Folder, manifest: Manifest, files: list[str]) -> None:
-    missing = [
-        f"{file.name} is missing" + (f" (rank {file.rank})" if manifest.mesh.tp > 1 else "")
-        for file in manifest.weights()
-        if file.name not in files
-    ]
-    if missing:
-        raise RequestError(f"the release {folder.url_of(manifest.name + SUFFIX)} is not complete", missing)
-
-
-def _join(parts: dict[str, Index], found: Found, problems: list[Problem]) -> Index:
-    """One rank's parts as one index. The index file must agree with what the parts hold."""
-    joined: Index = {}
-    homes: dict[str, str] = {}
-    for name, index in parts.items():
-        for path in index:
-            key = ".".join(path)
-            if homes.setdefault(key, name) != name:
-                problems.append((key, f"is in both {homes[key]} and {name}"))
-        joined |= index
-    for key, name in (found.weight_map or {}).items():
-        if homes.get(key) != name:
-            problems.append((key, f"{found.beside} places it in {name}, which does not hold it"))
-    return joined

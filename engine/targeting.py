@@ -12,7 +12,7 @@ from shardflow.dtypes import DTYPES
 from shardflow.errors import RequestError
 from shardflow.formats import DCP, FORMATS, Format
 from shardflow.key_rules import matches
-from shardflow.keymap import Arrangement, KeyMap, Weight
+from shardflow.keymap import Arrangement, KeyMap, Weight, is_extra
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.layout import Form, Layout, Paperwork
 from shardflow.layouts.table import Row
@@ -31,6 +31,7 @@ class Target:
     keymap: KeyMap
     format: Format
     keys: tuple[KeyRecord, ...]
+    """Only for publishing."""
     warnings: tuple[str, ...]
     description: Description
     paperwork: Paperwork
@@ -53,7 +54,10 @@ def legal_tp(arrangement: Arrangement) -> list[int]:
 
 
 def aim(
-    source: Source, bound: Bound, recipe: Recipe, purpose: Literal["publish", "check", "load"] = "publish"
+    source: Source,
+    bound: Bound,
+    recipe: Recipe,
+    purpose: Literal["publish", "inspect", "check", "load"] = "publish",
 ) -> Target:
     to_files = purpose != "load"
     layout, mesh = source.stated_target or bound.arrangement.layout, recipe.mesh
@@ -84,7 +88,7 @@ def aim(
     taken = {row.key for row in rows}
     fixed = tuple(each for each in constants(layout, identity.model, form) if each.key not in taken)
     after = Arrangement(layout, form, rows, _cast(bound, rows, recipe, problems), fixed)
-    papers = paperwork(identity, layout, form) if purpose == "publish" else Paperwork()
+    papers = paperwork(identity, layout, form) if purpose in ("publish", "inspect") else Paperwork()
     problems += [*papers.problems, *_row_problems(after, container if to_files else None)]
     warnings += papers.warnings
     if identity.model and layout is not before.layout:
@@ -103,8 +107,10 @@ def aim(
             identity.obstacle,
             "Cover such keys with --split GLOB:DIM, --replicate GLOB or --drop GLOB.",
         ]
-    elif bound.unknown and identity.model:
-        warnings.append(f"carried over as they are, with no place in {layout.name}: {some(bound.unknown)}")
+    elif identity.model:
+        moved = layout is not before.layout and not layout.tolerant
+        if strays := [row.key for row in rows if is_extra(row)] if moved else list(bound.unknown):
+            warnings.append(f"carried over as they are, with no place in {layout.name}: {some(strays)}")
     lost = [origin for origin, _ in bound.remapped.values.values() if origin in bound.remapped.left_out]
     if lost and not recipe.default_remap:
         warnings.append(
@@ -113,9 +119,8 @@ def aim(
     if problems:
         raise RequestError(f"cannot {action}", problems, "\n".join(filter(None, advice)))
     keymap = KeyMap(bound.remapped.ranks, before, after, recipe.replicas)
-    return Target(
-        keymap, container, account(bound, after, mesh), tuple(warnings), identity.description, papers
-    )
+    keys = account(bound, after, mesh) if purpose == "publish" else ()
+    return Target(keymap, container, keys, tuple(warnings), identity.description, papers)
 
 
 def _form_problems(
@@ -137,6 +142,12 @@ def _form_problems(
         problems.append(f"{layout.name} has no pipeline stages; --pp is for {staged}")
     elif form.pp > 1 and model and form.pp > model.layers:
         problems.append(f"{count(model.layers, 'layer')} cannot fill {form.pp} stages")
+    elif form.pp > 1 and container and not (form.chunked or layout.only_format or layout.naming.has_stages):
+        problems.append(f"{layout.name} has stages only as {layout.format}, not as {container.name}")
+    if model is None and not bound.identity.quantised and max(form.pp, bound.identity.form.pp) > 1:
+        problems.append(
+            f"without a table, stages are neither joined nor made. {bound.identity.obstacle}".strip()
+        )
     return problems
 
 

@@ -64,6 +64,8 @@ def translate(bound: Bound, layout: Layout, form: Form, problems: list[Problem])
                     problems.append((old.key, f"{layout.name} fuses it with a tensor that is not there"))
                 elif rows.setdefault(row.key, row) is not row:
                     problems.append((row.key, "two tensors would get this name"))
+    if foreign and not (model.has_head or layout.headless or "head" in before.weights):
+        problems += [(row.key, f"{layout.name} needs it, and the model has no head") for row in homes["head"]]
     if form.pp > 1 and not form.chunked:
         problems += [(key, "no rule tells its stage") for key, row in rows.items() if is_extra(row)]
     return tuple(rows.values())

@@ -12,3 +12,4 @@ tensors:
   "*.mlp.c_proj.weight": {split: 0}
   "*.c_proj.bias": copy  # added once, after the ranks' sum
   "*.attn.bias": copy  # the causal mask
+  "*.attn.masked_bias": copy

@@ -44,8 +44,9 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     by_table = all(identity.model for identity in identities) and _differ_in_form(*identities)
     if by_table:
         identities = list(map(_with_lent_rotary_order, identities, reversed(identities)))
+    with_state = recipe.model_copy(update={"default_remap": False})
     bounds = [
-        bind(identity, keys, recipe, source.manifest.splits if source.manifest else {})
+        bind(identity, keys, with_state, source.manifest.splits if source.manifest else {})
         for source, keys, identity in zip(sources, remapped, identities, strict=True)
     ]
     if not by_table and any(bound.arrangement.has_head for bound in bounds):

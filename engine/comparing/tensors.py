@@ -80,11 +80,8 @@ def wholes(operand: Operand, by_table: bool, with_head: bool) -> dict[str, Whole
     found: dict[str, Whole] = {}
     for row in arrangement.rows:
         for part in row.parts:
-            label = (
-                row.key
-                if len(row.parts) == 1
-                else f"{row.key} ({part if row.stack else part.rpartition('.')[2]})"
-            )
+            short = part if row.stack else part.removesuffix(".bias").rpartition(".")[2]
+            label = row.key if len(row.parts) == 1 else f"{row.key} ({short})"
             name = row.key if is_extra(row) else "table:head" if row.tied else f"table:{part}"
             found.setdefault(name, Whole(label, side, row, (part,)))
     if operand.tied and (table := found.get("table:embedding") or found.get("table:head")):

@@ -82,6 +82,7 @@ HF = Layout(
     prefix="model.",
     extras={"*.rotary_emb.inv_freq": COPY},
     recomputed=("*.rotary_emb.inv_freq",),
+    headless=True,
     options={"experts": tuple(_EXPERTS)},
     detect=_detect,
     has_sidecars=True,

@@ -80,6 +80,9 @@ class Settings:
     """Why not; or why the config tells only the geometry, and must not be published."""
     warnings: Sequence[str] = ()
     """For when it is published."""
+    stated: Config = field(default_factory=dict)
+    """What they say outright, so that no config may differ: `rope_theta`, `rms_norm_eps`, the true
+    `vocab_size`, and a rotary scaling's `rope_type` and `factor`."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ class Layout:
     """Globs of training state that lies among the weights."""
     tolerant: bool = False
     """Its consumer passes over keys that it does not know."""
+    headless: bool = False
+    """Its consumer also has models without an output head."""
     declaration: Declaration | None = None
     """A user's rules, in place of a table."""
 

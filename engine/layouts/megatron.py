@@ -5,7 +5,7 @@ import re
 from shardflow.dtypes import PICKLED
 from shardflow.formats import torch_writer
 from shardflow.layouts import megatron_args
-from shardflow.layouts.layout import Clues, Form, Layout, Options, spread
+from shardflow.layouts.layout import Clues, Form, Layout, Options
 from shardflow.layouts.names import Naming
 from shardflow.layouts.table import COPY, Constant, Padding, Row, layer_rows, linears
 from shardflow.model import Model
@@ -88,7 +88,7 @@ MEGATRON = Layout(
     rows=_rows,
     constants=_extra_state,
     tie=lambda model, form: "embedding" if form.chunked or form.pp == 1 else "both",
-    stages=lambda layers, pp: spread(layers, pp, range(pp)),
+    stages=megatron_args.stage_layers,
     state=("optimizer.*", "chained_*.optimizer.*"),
     recognises=lambda clues: any(
         re.fullmatch(r"(model[0-9]+\.)?decoder\.layers\.(0\.)?self_attention\.linear_qkv\.weight", key)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from shardflow.configs import Config, as_json, rotary
+from pydantic import BaseModel
+
+from shardflow.configs import NORM_EPSILON, Config, Positive, Size, as_json, rotary, validated
 from shardflow.errors import IncompleteError, RequestError
 from shardflow.formats import torch_writer
 from shardflow.index import Value, unfolded
@@ -17,17 +19,42 @@ TRACKER, COMMON = "latest_checkpointed_iteration.txt", "common.pt"
 _COMMON_ITEM = "common_state/shard_0_1"
 _SAME_TENSORS: dict[str, Any] = {
     "swiglu": True, "normalization": "RMSNorm", "position_embedding_type": "rope", "rotary_percent": 1.0,
+    "softmax_type": "vanilla",
     **dict.fromkeys([
         "rotary_interleaved", "layernorm_zero_centered_gamma", "apply_layernorm_1p", "attention_output_gate",
         "multi_latent_attention", "num_experts", "mtp_num_layers", "experimental_attention_variant",
         "hybrid_override_pattern", "hybrid_layer_pattern", "heterogeneous_layers_config_path", "qk_l2_norm",
         "quick_geglu", "squared_relu", "apply_residual_connection_post_layernorm", "glu_linear_offset",
-        "activation_func_clamp_value", "use_mup", "no_rope_freq",
+        "activation_func_clamp_value", "use_mup", "no_rope_freq", "softmax_scale", "enable_mhc_connections",
     ]),
 }  # fmt: skip
 """With any other value, the weights mean something that no other layout can hold. None stands for off."""
 _NEEDED = ("rms_norm_eps", "rope_theta", "max_position_embeddings")
 _OTHER_CONFIG = ("window_size", "rotary_seq_len_interpolation_factor")
+
+
+class _Numbers(BaseModel):
+    """Those that no tensor's shape is checked against."""
+
+    layernorm_epsilon: Positive | None = None
+    norm_epsilon: Positive | None = None
+    rotary_base: Positive | None = None
+    rope_scaling_factor: Positive = 8.0
+    max_position_embeddings: Size | None = None
+    vocab_size: Size | None = None
+    padded_vocab_size: Size | None = None
+    make_vocab_size_divisible_by: Size = 128
+    tensor_model_parallel_size: Size = 1
+
+
+def _true_vocabulary(numbers: _Numbers, args: dict[str, Any]) -> int | None:
+    """`vocab_size` is a flag that most tokenizers ignore, so it counts only if it explains the padding.
+    NullTokenizer adds a token to it in some releases."""
+    vocab = numbers.vocab_size
+    step = numbers.make_vocab_size_divisible_by * numbers.tensor_model_parallel_size
+    if vocab is None or str(args.get("tokenizer_type")).startswith("Null"):
+        return None
+    return vocab if numbers.padded_vocab_size in (None, -(-vocab // step) * step) else None
 
 
 def _arguments(evidence: Evidence) -> dict[str, Any]:
@@ -36,7 +63,9 @@ def _arguments(evidence: Evidence) -> dict[str, Any]:
     if common.fault:
         raise RequestError(f"cannot read the args of {evidence.url}", [common.fault])
     holders = {
-        path: e for path, e in (evidence.index | common.index).items() if path[0] in ("args", _COMMON_ITEM)
+        path: entry
+        for path, entry in (evidence.index | common.index).items()
+        if path[:1] in (("args",), (_COMMON_ITEM,))
     }
     found = (e.fields for path, e in unfolded(holders) if path[-1] == "args" and isinstance(e, Value))
     return {
@@ -55,9 +84,10 @@ def settings(evidence: Evidence) -> Settings | None:
         for name, usual in _SAME_TENSORS.items()
         if name in args and (args[name] or None) != usual
     ]
-    if not form.chunked:
-        if args.get("virtual_pipeline_model_parallel_size") not in (None, 1):
-            odd.append("its layers lie in virtual pipeline stages; save it as torch_dist")
+    if not form.chunked and args.get("virtual_pipeline_model_parallel_size") not in (None, 1):
+        odd.append("its layers lie in virtual pipeline stages; save it as torch_dist")
+    # Expert-parallel folders are named like stages.
+    if not form.chunked and args.get("expert_model_parallel_size") in (None, 1):
         saved = [args.get(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline")]
         if any(size not in (None, found) for size, found in zip(saved, (form.tp, form.pp), strict=True)):
             raise IncompleteError(
@@ -66,6 +96,8 @@ def settings(evidence: Evidence) -> Settings | None:
             )
     if odd:
         return Settings(origin, None, odd)
+    numbers = validated(_Numbers, {name: value for name, value in args.items() if value is not None}, origin)
+    vocab = _true_vocabulary(numbers, args)
     heads, biased = args.get("num_attention_heads"), bool(args.get("add_bias_linear"))
     qkv_bias = biased or bool(args.get("add_qkv_bias"))
     family = "qwen3" if args.get("qk_layernorm") else "qwen2" if qkv_bias and not biased else "llama"
@@ -78,27 +110,27 @@ def settings(evidence: Evidence) -> Settings | None:
         "num_key_value_heads": args.get("num_query_groups") if args.get("group_query_attention") else heads,
         "head_dim": args.get("kv_channels"),
         "intermediate_size": args.get("ffn_hidden_size"),
-        "vocab_size": args.get("vocab_size") or args.get("padded_vocab_size"),
+        "vocab_size": vocab or numbers.padded_vocab_size,
         "hidden_act": "silu",
-        "rms_norm_eps": args.get("layernorm_epsilon") or args.get("norm_epsilon"),
-        "rope_theta": args.get("rotary_base"),
-        "max_position_embeddings": args.get("max_position_embeddings"),
+        "rms_norm_eps": numbers.layernorm_epsilon or numbers.norm_epsilon,
+        "rope_theta": numbers.rotary_base,
+        "max_position_embeddings": numbers.max_position_embeddings,
         "tie_word_embeddings": not args.get("untie_embeddings_and_output_weights"),
         "bos_token_id": None,
         "eos_token_id": None,
     } | ({"attention_bias": True, "mlp_bias": True} if biased else {})
+    stated: dict[str, Any] = {name: config[name] for name in ("rope_theta", "rms_norm_eps")} | {
+        "vocab_size": vocab
+    }
     if args.get("use_rope_scaling"):
-        config["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": args.get("rope_scaling_factor", 8.0),
-            **SCALED,
-        }
+        stated |= (scaling := {"rope_type": "llama3", "factor": numbers.rope_scaling_factor})
+        config["rope_scaling"] = scaling | SCALED
     gaps = [f"they set {name}" for name in _OTHER_CONFIG if args.get(name)]
     gaps += [f"they do not tell {field}" for field in _NEEDED if not config[field]]
     warnings = [f"config.json is made from Megatron's args, which do not tell the special tokens. {ADVICE}"]
-    if not args.get("vocab_size"):
+    if vocab is None:
         warnings.append("the args do not tell the true vocabulary, so Megatron's padding stays a part of it")
-    return Settings(origin, config, gaps, warnings)
+    return Settings(origin, config, gaps, warnings, stated)
 
 
 def paperwork(model: Model, config: Config, form: Form) -> Paperwork:
@@ -123,17 +155,22 @@ def paperwork(model: Model, config: Config, form: Form) -> Paperwork:
     return Paperwork(files, problems, warnings)
 
 
+def stage_layers(layers: int, pp: int) -> list[int]:
+    """As even as one flag can say: only the first stage, or only the last, differs from the others."""
+    share, spare = divmod(layers, pp)
+    return spread(layers, pp, range(pp)) if spare == pp - 1 else [share + spare, *[share] * (pp - 1)]
+
+
 def usage(release: Published) -> str:
     model, config, form = release.model, release.config or {}, release.form
     flags: dict[str, Any] = {"load": release.folder, "ckpt-format": "torch_dist"}
     flags |= {"tensor-model-parallel-size": form.tp, "pipeline-model-parallel-size": form.pp}
     if model is not None:
         theta, scaling = rotary(config)
-        shares = spread(model.layers, form.pp, range(form.pp))
+        if len(set(shares := stage_layers(model.layers, form.pp))) > 1:
+            end, layers = ("last", shares[-1]) if len(set(shares[:-1])) == 1 else ("first", shares[0])
+            flags[f"decoder-{end}-pipeline-num-layers"] = layers
         flags |= {
-            "decoder-last-pipeline-num-layers": len(set(shares[:-1])) == 1
-            and shares[0] != shares[-1]
-            and shares[-1],
             "num-layers": model.layers,
             "hidden-size": model.dim,
             "ffn-hidden-size": model.ffn,
@@ -146,7 +183,7 @@ def usage(release: Published) -> str:
             "use-rope-scaling": is_built_in(scaling),
             "rope-scaling-factor": is_built_in(scaling) and scaling.get("factor"),
             "normalization": "RMSNorm",
-            "norm-epsilon": config.get("rms_norm_eps", 1e-6),
+            "norm-epsilon": config.get("rms_norm_eps", NORM_EPSILON),
             "swiglu": True,
             "disable-bias-linear": not model.mlp_bias,
             "add-qkv-bias": model.qkv_bias,

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, StrictBool, StrictInt
 
-from shardflow.configs import PARAMS, Config, Size, as_json, rotary, validated
+from shardflow.configs import NORM_EPSILON, PARAMS, Config, Positive, Size, as_json, rotary, validated
 from shardflow.layouts.layout import Evidence, Form, Paperwork, Settings
 from shardflow.model import Model
 
@@ -23,9 +23,9 @@ class _Params(BaseModel):
     head_dim: Size | None = None
     vocab_size: StrictInt = -1
     multiple_of: Size | None = None
-    ffn_dim_multiplier: float | None = None
-    norm_eps: float | None = None
-    rope_theta: float | None = None
+    ffn_dim_multiplier: Positive | None = None
+    norm_eps: Positive | None = None
+    rope_theta: Positive | None = None
     use_scaled_rope: StrictBool = False
     max_seq_len: Size | None = None
     max_batch_size: Size | None = None
@@ -39,6 +39,8 @@ def settings(evidence: Evidence) -> Settings | None:
     if (note := evidence.notes.get(PARAMS)) is None:
         return None
     document = note.json["model"] if isinstance(note.json.get("model"), dict) else note.json
+    if "ffn_hidden_size" in document:
+        return Settings(note.url, None, ["it is a Cosmos model, for which --model takes that file"])
     params, tp = validated(_Params, document, note.url), evidence.form.tp
     rows = {key: tensor.shape[0] * tp for key, tensor in evidence.rank.items() if tensor.shape}
     hidden = int((params.ffn_dim_multiplier or 1) * int(8 * params.dim / 3))
@@ -70,7 +72,14 @@ def settings(evidence: Evidence) -> Settings | None:
     if params.norm_eps is None:
         gaps.append("it has no norm_eps")
     warning = f"config.json is made from {PARAMS}, without context length or special tokens. {ADVICE}"
-    return Settings(note.url, config, gaps, [warning])
+    stated = {"rope_theta": params.rope_theta, "rms_norm_eps": params.norm_eps}
+    return Settings(
+        note.url,
+        config,
+        gaps,
+        [warning],
+        stated | ({"rope_type": "llama3"} if params.use_scaled_rope else {}),
+    )
 
 
 def paperwork(model: Model, config: Config, form: Form) -> Paperwork:
@@ -92,7 +101,7 @@ def paperwork(model: Model, config: Config, form: Form) -> Paperwork:
         "vocab_size": model.vocab,
         "multiple_of": model.ffn,
         "ffn_dim_multiplier": None if usual <= model.ffn else (model.ffn + 0.5) / usual,
-        "norm_eps": config.get("rms_norm_eps", 1e-6),
+        "norm_eps": config.get("rms_norm_eps", NORM_EPSILON),
         "rope_theta": theta,
     } | ({"use_scaled_rope": True} if scaling else {})
     warnings = []

@@ -48,6 +48,10 @@ class Naming:
     def match(self, file: str) -> re.Match[str] | None:
         return next(filter(None, (pattern.fullmatch(file) for pattern in self.patterns)), None)
 
+    @property
+    def has_stages(self) -> bool:
+        return self.staged is not None or self.hides_stages
+
     def has_parts(self, suffix: str) -> bool:
         return "{part}" in self.ranks.get(suffix, "")
 

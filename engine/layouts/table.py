@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -132,6 +133,10 @@ class Constant:
 def stage_copy(key: str, stage: int) -> str:
     """Tells a later stage's copy of a key from the first. Files have the bare key."""
     return f"{key} (stage {stage})" if stage else key
+
+
+def is_stage_copy(key: str) -> bool:
+    return re.search(r" \(stage [0-9]+\)$", key) is not None
 
 
 def bare(key: str, stage: int) -> str:

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 
 from shardflow.candidates import Candidate, candidates, one_form_each
 from shardflow.errors import RequestError
+from shardflow.formats.dcp_reader import METADATA
 from shardflow.key_rules import is_training_state, matches
 from shardflow.loose_names import is_rank_name, is_state_file, numbered_siblings
-from shardflow.nesting import is_rank_file, is_rank_folder
+from shardflow.manifest import SUFFIX, manifest_names
+from shardflow.nesting import is_pointer, is_rank_file, is_rank_folder, is_release_folder
 from shardflow.sidecars import is_sidecar
 from shardflow.storage.folder import Stat, Tree
 from shardflow.sweeping.steps import Position, position
@@ -62,9 +64,11 @@ class Finds:
 
 def find_checkpoints(tree: Tree, root_has_step: bool) -> Finds:
     finds, changed = Finds(problems=dict(tree.unreadable)), _changes_below(tree)
-    for folder, files in _with_rank_folders(tree).items():
+    folders = _with_rank_folders(tree)
+    nested = _nested_releases(folders)
+    for folder, files in folders.items():
         try:
-            found = list(_ranks_together(one_form_each(candidates(files), _has_step)))
+            found = nested.get(folder) or list(_ranks_together(one_form_each(candidates(files), _has_step)))
         except RequestError as error:
             finds.problems[folder] = error.headline
             continue
@@ -99,6 +103,30 @@ def _with_rank_folders(tree: Tree) -> dict[str, dict[str, Stat]]:
         else:
             folders[path] |= files
     return folders
+
+
+def _nested_releases(folders: dict[str, dict[str, Stat]]) -> dict[str, list[Candidate]]:
+    """Weights that we wrote into an inner folder move up to their manifest and their config."""
+    found = {}
+    for path in list(folders):
+        parent, inner = posixpath.split(path)
+        if not is_release_folder(inner) or METADATA not in folders[path]:
+            continue
+        around = folders.get(parent, {})
+        manifests = manifest_names(around)
+        if len(manifests) == 1 and any(map(is_pointer, around)) and not _has_weights(around):
+            files = {f"{inner}/{name}": stat for name, stat in folders.pop(path).items()}
+            name = manifests[0].removesuffix(SUFFIX)
+            found[parent] = [Candidate(name, manifests[0], dict(enumerate(files)), kind="dcp")]
+            around |= files
+    return found
+
+
+def _has_weights(files: dict[str, Stat]) -> bool:
+    try:
+        return bool(candidates(files))
+    except RequestError:
+        return True
 
 
 def _has_step(name: str) -> bool:
