@@ -36,7 +36,11 @@ def inspect_source(recipe: Recipe, clip: object = None) -> Inspection:
                 return describe_tokenizer(folder, clip)
             if clip is not None:
                 raise RequestError("--clip is for a tokenizer's folder")
-            source = read_source(folder, name, recipe)
+            return _inspect(read_source(folder, name, recipe), recipe)
+
+
+def _inspect(source: Source, recipe: Recipe) -> Inspection:
+    """While its files are open: a DCP's settings are read only when they are asked for."""
     remapped = remap_keys(source.url, source.ranks, recipe)
     problems: list[Problem] = []
     try:

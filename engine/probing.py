@@ -12,7 +12,7 @@ from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK
 from shardflow.manifest import SUFFIX, read_manifest
 from shardflow.recipe import MAX_TP
 from shardflow.sidecars import CONFIG, USUAL_SIDECARS
-from shardflow.storage.folder import Folder, Stat, each_file, is_plain_name
+from shardflow.storage.folder import Folder, Stat, each_file, is_inner_path
 
 
 def list_or_probe(folder: Folder, target: str | None) -> dict[str, Stat]:
@@ -33,7 +33,7 @@ def list_or_probe(folder: Folder, target: str | None) -> dict[str, Stat]:
             found[name] = Stat(file.size, file.identity)
 
     def ask(names: Iterable[object]) -> None:
-        new = [name for name in names if isinstance(name, str) and is_plain_name(name) and name not in asked]
+        new = [name for name in names if isinstance(name, str) and is_inner_path(name) and name not in asked]
         asked.update(new)
         each_file(folder, look, new)
 
@@ -53,7 +53,8 @@ def list_or_probe(folder: Folder, target: str | None) -> dict[str, Stat]:
                 break
     for name in list(found):
         if name.endswith(SUFFIX):
-            ask(file.name for file in read_manifest(folder, name).files)
+            files = read_manifest(folder, name).files
+            ask(file.name for file in files if file.role != "companion" or "/" not in file.name)
         elif name.endswith(INDEX_SUFFIX):
             weight_map = parse_json(folder.open(name).read(), folder.url_of(name)).get("weight_map")
             ask(sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else [])

@@ -102,7 +102,8 @@ class _Scope:
 
 def _by_manifest(folder: Folder, listing: dict[str, Stat], name: str) -> _Scope:
     manifest = read_manifest(folder, name)
-    listing = listing | folder.nested(file.name for file in manifest.files if file.role != "companion")
+    listed = {file.name for file in manifest.files if file.role != "companion"}
+    listing = listing | folder.nested(listed - set(listing))
     check_complete(folder, manifest, list(listing))
     own = [file.name for file in manifest.files if file.role in ("weights", "index")]
     inner = own[0][: own[0].rfind("/") + 1]
