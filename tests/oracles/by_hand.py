@@ -233,7 +233,7 @@ def save_megatron(folder, ranks, tp, iteration=7, **changes):
 
 def megatron_stacked(state, rows):
     """The whole tensors of a `torch_dist` checkpoint."""
-    (rank,) = megatron_ranks(state, 1, padding=0.0)
+    (rank,) = megatron_ranks(state, 1, [len(_layers(state))], padding=0.0)
     layers = {}
     for key in [key for key in rank if key.startswith("decoder.layers.")]:
         layers.setdefault(re.sub(r"\.\d+\.", ".", key), []).append(rank.pop(key))

@@ -107,6 +107,6 @@ def seconds_to_plan(folder, layers):
 def test_planning_takes_time_in_proportion_to_the_keys(tmp_path):
     gc.disable()  # one full collection would outweigh both
     try:
-        assert seconds_to_plan(tmp_path / "large", 16) < 8 * 3 * seconds_to_plan(tmp_path / "small", 2)
+        assert seconds_to_plan(tmp_path / "large", 8) < 8 * 3 * seconds_to_plan(tmp_path / "small", 1)
     finally:
         gc.enable()

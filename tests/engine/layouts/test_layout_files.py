@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -50,10 +51,11 @@ def ranks(tp):
 
 
 def test_gpt2s_tensor_parallel_logits(out):
-    result = shardflow.convert(f"hf://{GPT2}", out, tp=4, layout=GPT2_RULES)
+    source = huggingface_hub.snapshot_download(GPT2, allow_patterns=["model.safetensors", "config.json"])
+    result = shardflow.convert(source, out, tp=4, layout=GPT2_RULES)
     tokens = torch.tensor([464, 3139, 286, 4881, 318, 50256, 25000])
     found = gpt2_logits(ranks_of(result), tokens, 64)
-    torch.testing.assert_close(found[:, :50257], pretrained_logits(GPT2, tokens), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(found[:, :50257], pretrained_logits(source, tokens), atol=1e-3, rtol=1e-4)
     for file in result.files:
         (out / file.name).unlink()
 

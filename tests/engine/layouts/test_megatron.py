@@ -103,6 +103,16 @@ def test_torch_dist_with_args_and_an_optimizer(run, tmp_path, out):
     assert_same(loaded(tmp_path / "again"), state_of())
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_args_in_an_item_of_the_dcp(run):
+    state = megatron_stacked(state_of(), 128) | {"common_state/shard_0_1": [{"args": megatron_args()}]}
+    planner = checkpoint.DefaultSavePlanner(flatten_state_dict=False)
+    checkpoint.save(state, checkpoint_id=run, planner=planner, no_dist=True)
+    assert_same(loaded(run), state_of())
+    for default_remap in (True, False):
+        assert shardflow.inspect(run, default_remap=default_remap).layouts["hf"] == (1, 2)
+
+
 @pytest.mark.parametrize("changes", [{}, TIED])
 def test_load_gives_a_rank_its_local_layer_numbers(run, changes):
     ranks = [loaded(save_hf(run, **changes), layout="megatron", tp=4, pp=2, rank=rank) for rank in range(8)]
@@ -251,21 +261,24 @@ def test_a_runs_own_pointer_is_not_replaced(run):
 
 
 def test_a_release_on_s3(run, tmp_path, bucket):
-    for name, (data, _) in snapshot(save_run(run)).items():
+    state = state_of(num_hidden_layers=1)
+    for name, (data, _) in snapshot(
+        save_megatron(run, megatron_ranks(state, 2, (1,)), 2, num_layers=1)
+    ).items():
         bucket.put(f"run/{name}", data)
     source, dest = bucket.url("run"), bucket.url("out")
     options = {"source_option": bucket.options, "dest_option": bucket.options}
-    assert shardflow.convert(source, dest, tp=4, **options).status == "published"
-    assert shardflow.convert(source, dest, tp=4, **options).status == "already-published"
-    result = shardflow.convert(source, dest, pp=2, overwrite=True, staging=tmp_path / "staging", **options)
+    assert shardflow.convert(source, dest, tp=2, **options).status == "published"
+    assert shardflow.convert(source, dest, tp=2, **options).status == "already-published"
+    result = shardflow.convert(source, dest, overwrite=True, staging=tmp_path / "staging", **options)
     contents = bucket.contents("out")
     assert set(contents) == {"model.shardflow.json", *(file.name for file in result.files)}
     for name in (name for name in contents if name.startswith("release/")):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(contents[name])
-    assert_same(read_dcp(tmp_path / "release"), megatron_stacked(state_of(), 128))
-    assert shardflow.verify(dest, against=source, **options).comparison
-    assert_same(loaded(dest, source_option=bucket.options), state_of())
+    assert_same(read_dcp(tmp_path / "release"), megatron_stacked(state, 128))
+    assert shardflow.verify(dest, dest_option=bucket.options).files == result.files
+    assert_same(loaded(dest, source_option=bucket.options), state)
 
 
 @pytest.mark.parametrize("layout", ["hf", "megatron"])

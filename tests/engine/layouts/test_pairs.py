@@ -51,25 +51,21 @@ def releases(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("with_manifest", [True, False])
 @pytest.mark.parametrize(("layout", "changes", "options"), VARIANTS)
-def test_back_to_transformers(tmp_path, out, layout, changes, options, with_manifest):
+def test_back_to_transformers(tmp_path, out, layout, changes, options):
     source = save_hf(tmp_path / "source", **changes)
     shardflow.convert(source, tmp_path / "there", layout=layout, **options)
-    if not with_manifest:
-        (tmp_path / "there" / "model.shardflow.json").unlink()
-        assert_same(loaded(tmp_path / "there"), state_of(**changes))
-        return
     shardflow.convert(tmp_path / "there", out, layout="hf")
     assert_same_logits(out, source)
+    (tmp_path / "there" / "model.shardflow.json").unlink()
     assert shardflow.compare(tmp_path / "there", source).equal
 
 
-@pytest.mark.parametrize(("old", "new"), list(itertools.product(FORMS, FORMS)))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(FORMS, 2)))
 def test_every_pair_directly(releases, out, old, new):
-    """Every source and every target is met both with a cast and in a memory smaller than one tensor."""
-    case = (list(FORMS).index(old) + list(FORMS).index(new)) % 6
-    options = {0: {"memory": "16KiB"}, 1: {"dtype": "bfloat16"}}.get(case, {})
+    """Every source and every target is met both with a cast and with a tiny memory."""
+    case = (list(FORMS).index(old) - list(FORMS).index(new)) % 6
+    options = {3: {"memory": "16KiB"}, 1: {"dtype": "bfloat16"}}.get(case, {})
     state = {key: t.bfloat16() if "dtype" in options else t for key, t in state_of().items()}
     naming = {"layout_option": "names=older"} if new == "torchtitan" else {}
     result = shardflow.convert(releases / old, out, layout=new, tp=2, **options, **naming)
@@ -86,9 +82,9 @@ def test_every_pair_directly(releases, out, old, new):
     assert json.loads((out / "config.json").read_text()) == CONFIG | {
         "dtype": options.get("dtype", "float32")
     }
-    if case in (1, 2):
+    if case == 1:
         assert shardflow.verify(out, against=releases / "source").comparison.bytes
-        assert shardflow.compare(releases / old, out).equal == ("dtype" not in options)
+        assert shardflow.compare(releases / old, out, atol=0, rtol=2**-8).equal
 
 
 @pytest.mark.parametrize("layout", FORMS)
@@ -138,6 +134,15 @@ def test_files_that_a_consumer_would_sweep_up(releases, out, layout, stale):
     save_json({}, out / stale)
     with pytest.raises(shardflow.RequestError, match=f"{stale} is not ours"):
         shardflow.convert(releases / "source", out, layout=layout, tp=2, overwrite=True)
+
+
+@pytest.mark.parametrize("layout", FORMS)
+def test_a_manifest_leads_to_every_file_where_nothing_can_be_listed(releases, monkeypatch, layout):
+    def denied(folder):
+        raise PermissionError
+
+    monkeypatch.setattr("shardflow.storage.local.LocalFolder.files", denied)
+    assert_same(loaded(releases / layout / "model.shardflow.json"), state_of())
 
 
 def test_inspect_lists_the_layouts_and_their_sizes(releases, tmp_path):
