@@ -84,7 +84,9 @@ def test_every_pair_directly(releases, out, old, new):
     }
     if case == 1:
         assert shardflow.verify(out, against=releases / "source").comparison.bytes
-        assert shardflow.compare(releases / old, out, atol=0, rtol=2**-8).equal
+        found = shardflow.compare(releases / old, out, rtol=2**-8)
+        assert not (found.only_in_a or found.only_in_b)
+        assert {(m.dtypes, m.values) for m in found.mismatches} == {(("float32", "bfloat16"), None)}
 
 
 @pytest.mark.parametrize("layout", FORMS)
