@@ -85,7 +85,7 @@ def test_every_pair_directly(releases, out, old, new):
     if case == 1:
         assert shardflow.verify(out, against=releases / "source").comparison.bytes
         found = shardflow.compare(releases / old, out, rtol=2**-8)
-        assert not (found.only_in_a or found.only_in_b)
+        assert found.only_in_a == found.only_in_b == ()
         assert {(m.dtypes, m.values) for m in found.mismatches} == {(("float32", "bfloat16"), None)}
 
 
