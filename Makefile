@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 PACKAGES := engine cli flows tasks storage
 CONSUMERS := $(basename $(notdir $(wildcard tests/consumers/environments/*.txt)))
 
-.PHONY: demo serve test test-consumers lint bench bench-local bench-s3 bench-dcp bench-service install
+BENCHMARKS := $(addprefix bench-,local scaling layouts s3 dcp cluster service)
+GPU_VENV ?= .venv-gpu
+
+.PHONY: demo serve test test-consumers test-gpu lint bench $(BENCHMARKS) bench-gpu install
 
 demo: install
 	$(BIN)/shardflow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct out/smollm2-tp3 --tp 3 --prefect
@@ -24,10 +27,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p shardflow -p benchmarks
 
-bench: bench-local bench-s3 bench-dcp bench-service
+bench: $(BENCHMARKS)
 
-bench-local bench-s3 bench-dcp bench-service: bench-%: install
+$(BENCHMARKS): bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+test-gpu: $(GPU_VENV)/.linked
+	TEST_DEVICE=$(or $(DEVICE),cuda) $(GPU_VENV)/bin/python -m pytest --noconftest tests/gpu $(ARGS)
+
+bench-gpu: $(GPU_VENV)/.linked
+	$(GPU_VENV)/bin/python -m benchmarks.gpu $(ARGS)
 
 install: $(VENV)/.linked
 
@@ -36,9 +45,16 @@ $(VENV)/.dependencies: pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]' --config-settings editable_mode=strict
 	touch $@
 
+# The engine alone, with no Prefect or s3fs. It borrows what $(PYTHON) has, so that the machine's own torch is used.
+$(GPU_VENV)/.dependencies:
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), sep="\n")' > "$$(echo $(GPU_VENV)/lib/*/site-packages)/borrowed.pth"
+	$(GPU_VENV)/bin/pip install --quiet 'torch>=2.8' einops numpy pydantic pyyaml rich typer zlib-ng pytest safetensors 'setuptools>=77'
+	touch $@
+
 # The editable install is a tree of links to single files, so it is made again when a folder's files change.
-$(VENV)/.linked: $(VENV)/.dependencies $(shell find $(PACKAGES) -type d -not -name __pycache__)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable . --config-settings editable_mode=strict
+$(VENV)/.linked $(GPU_VENV)/.linked: %/.linked: %/.dependencies $(shell find $(PACKAGES) -type d -not -name __pycache__)
+	$*/bin/pip install --quiet --no-deps --no-build-isolation --editable . --config-settings editable_mode=strict
 	touch $@
 
 .consumers/%/.installed: tests/consumers/environments/%.txt

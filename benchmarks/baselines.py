@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -30,7 +29,6 @@ def ranks(source: str, tp: int, clone: bool) -> Iterator[dict[str, torch.Tensor]
 
 
 def on_disk(kind: str, source: str, dest: str, tp: str) -> None:
-    Path(dest).mkdir()
     for rank, shard in enumerate(ranks(source, int(tp), clone=kind == "clones")):
         torch.save(shard, f"{dest}/model_model_mp_{rank}.pt")
         shard.clear()

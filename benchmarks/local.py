@@ -1,116 +1,78 @@
-"""Cosmos-4B shapes to TP 4 on a local disk, against the scripts that shardflow replaces."""
+"""Cosmos-4B shapes on a local disk: against a copy, the scripts that shardflow replaces, and itself."""
 
-import argparse
-import shutil
 import sys
-import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.measuring import (
-    MIB,
-    SHARDFLOW,
-    Run,
+    Contender,
+    benchmark,
+    convert,
+    interleave,
     make_source,
     measure,
     median,
-    print_machine,
+    on_disk,
+    print_race,
     print_table,
-    spread,
-    verdict,
-    warm,
 )
 
-TP = 4
-VIEWS, CLONES, OURS, COPY = (
-    "Load, chunk, save the views",
-    "The same, cloned",
-    "shardflow, verified",
-    "cp, sync",
-)
-IMPORTS = "import shardflow.cli.main, shardflow.stages, shardflow.executor, shardflow.verifier.verdicts"
+OURS, COPY = "shardflow, verified", "`cp` and `sync`"
+BASELINE = [sys.executable, "-m", "benchmarks.baselines"]
 
 
-def convert(source: Path, dest: Path, *options: str) -> list[object]:
-    return [*SHARDFLOW, "convert", source, dest, "--tp", TP, "--device", "cpu", *options]
-
-
-def speed(folder: Path, layers: int, repeats: int) -> None:
-    source, dest = make_source(folder / "model.pt", layers), folder / "out"
-    baseline = [sys.executable, "-m", "benchmarks.baselines"]
-    contenders = {
-        VIEWS: [*baseline, "views", source, dest, TP],
-        CLONES: [*baseline, "clones", source, dest, TP],
-        OURS: convert(source, dest),
-        COPY: ["sh", "-c", 'mkdir "$2" && cp "$1" "$2" && sync', "sh", source, dest],
+def against_others(source: Path, out: Path, repeats: int) -> None:
+    size, ours = source.stat().st_size, convert(source, out, "--tp=4")
+    copy: list[object] = ["sh", "-c", 'cp "$1" "$2" && sync', "sh", source, out]
+    write = ["dd", "if=/dev/zero", f"of={out}/zeros", "bs=8M", f"count={size >> 23}", "conv=fsync"]
+    read = ["dd", f"if={source}", "of=/dev/null", "bs=8M"]
+    races: dict[str, dict[str, Contender]] = {
+        "warm": {COPY: on_disk(copy, [source], out), OURS: on_disk(ours, [source], out)},
+        "cold": {COPY: on_disk(copy, [source], out, True), OURS: on_disk(ours, [source], out, True)},
+        "script": {
+            "Load, chunk, save the views": on_disk([*BASELINE, "views", source, out, 4], [source], out),
+            "The same, cloned": on_disk([*BASELINE, "clones", source, out, 4], [source], out),
+        },
+        "limit": {
+            "Reading, warm": on_disk(read, [source], out),
+            "Reading, cold": on_disk(read, [source], out, True),
+            "Writing and syncing": on_disk(write, [], out),
+        },
     }
-    runs: dict[str, list[Run]] = defaultdict(list)
-    written = {}
-    for _ in range(repeats):
-        for name, command in contenders.items():
-            warm(source)
-            runs[name].append(measure(command))
-            written[name] = sum(path.stat().st_size for path in dest.iterdir())
-            shutil.rmtree(dest)
-            print(f"{name}: {runs[name][-1].seconds:.1f} s", file=sys.stderr)
-    size = source.stat().st_size
-    source.unlink()
-
-    print_table(
-        [
-            f"{size / 1e9:.2f} GB to TP {TP}",
-            f"Seconds: median of {repeats} (range)",
-            "GB written",
-            "Peak MiB",
-        ],
-        [
-            [name, spread(each), f"{written[name] / 1e9:.2f}", max(run.peak for run in each) // MIB]
-            for name, each in runs.items()
-        ],
+    runs = interleave(
+        {f"{race}: {name}": c for race, each in races.items() for name, c in each.items()}, repeats
     )
-    ratios = [
-        ("Time against saving views", median(runs[OURS]) / median(runs[VIEWS]), 0.4),
-        ("Time against saving clones", median(runs[OURS]) / median(runs[CLONES]), 1.0),
-        ("Bytes written against the source", written[OURS] / size, 1.01),
-    ]
+    by_race = {race: {name: runs[f"{race}: {name}"] for name in each} for race, each in races.items()}
+    warm = by_race["warm"][OURS]
+    print_race(f"{size / 1e9:.2f} GB to TP 4, warm", by_race["warm"], 1.4)
+    print_race("Cold", by_race["cold"], 1.4)
+    for (name, theirs), most in zip(by_race["script"].items(), (0.4, 1.0), strict=True):
+        print_race(
+            f"Against a script that writes {theirs[0].written / 1e9:.2f} GB", {name: theirs, OURS: warm}, most
+        )
+    speeds = by_race["limit"] | {OURS: warm}
     print_table(
-        ["Ratio", "Measured", "Target"],
-        [[name, f"{ratio:.3f}", f"at most {most}: {verdict(ratio <= most)}"] for name, ratio, most in ratios]
-        + [["Time against cp and sync", f"{median(runs[OURS]) / median(runs[COPY]):.3f}", ""]],
+        ["The machine", "GB/s"], [[name, f"{size / median(each) / 1e9:.2f}"] for name, each in speeds.items()]
     )
+    print(f"\nshardflow wrote {warm[0].written / size:.4f} of the source's size.")
 
 
-def memory(folder: Path) -> None:
-    imports = measure([sys.executable, "-c", IMPORTS]).peak // MIB
-    peaks = {}
-    for layers in (2, 20):
-        source = make_source(folder / "model.pt", layers)
-        for budget in (512, 32):
-            peaks[layers, budget] = (
-                measure(convert(source, folder / "out", f"--memory={budget}MiB")).peak // MIB
-            )
-            shutil.rmtree(folder / "out")
-        source.unlink()
-    rows = []
-    for budget in (512, 32):
-        small, large, limit = peaks[2, budget], peaks[20, budget], min(850, imports + budget + 64)
-        met = max(small, large) <= min(limit, 1.1 * min(small, large))
-        rows.append([f"{budget}MiB", small, large, f"at most {limit}, within 10%: {verdict(met)}"])
-    print_table(["--memory", "Peak MiB, 2 layers", "20 layers", f"Target (imports take {imports})"], rows)
+def against_itself(source: Path, out: Path, repeats: int) -> None:
+    measure(convert(source, ranks := source.parent / "ranks", "--tp=4"))
+    permuted = convert(source, out, "--tp=4", "--layout=cosmos-te", "--layout-option=rope=v1")
+    contenders = {
+        "TP 1 to 4": on_disk(convert(source, out, "--tp=4"), [source], out),
+        "To `cosmos-te`, with v1 rotary order": on_disk(permuted, [source], out),
+        "TP 4 to 8": on_disk(convert(ranks, out, "--tp=8"), [ranks], out),
+        "TP 4 to 1": on_disk(convert(ranks, out), [ranks], out),
+    }
+    print_race("Other jobs", interleave(contenders, repeats), 1.25)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--folder", help="where to work; needs five times the source's size (default: temporary)"
-    )
-    parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    print_machine()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        speed(Path(folder), arguments.layers, arguments.repeats)
-        memory(Path(folder))
+    with benchmark(__doc__, layers=16) as (folder, arguments):
+        source = make_source(folder / "model.pt", arguments.layers)
+        against_others(source, folder / "out", arguments.repeats)
+        against_itself(source, folder / "out", arguments.repeats)
 
 
 if __name__ == "__main__":

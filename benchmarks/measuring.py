@@ -1,13 +1,19 @@
 """Timing whole processes. This one imports no torch: a child's peak memory starts from its parent's."""
 
+import argparse
+import compileall
+import contextlib
+import importlib.util
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 MIB = 1 << 20
@@ -20,6 +26,7 @@ class Run:
     peak: int
     """Resident bytes."""
     said: str
+    written: int = 0
 
 
 def measure(command: Sequence[object], codes: Sequence[int] = (0,)) -> Run:
@@ -33,18 +40,89 @@ def measure(command: Sequence[object], codes: Sequence[int] = (0,)) -> Run:
     return Run(time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), said)
 
 
-def make_source(path: Path, layers: int) -> Path:
-    measure([sys.executable, "-m", "benchmarks.synthetic", path, layers])
-    return path
+Contender = Callable[[], Run]
+Runs = dict[str, list[Run]]
 
 
-def warm(path: Path) -> None:
-    """Every contender starts with the source in the page cache and nothing waiting to be written."""
-    os.sync()
+def interleave(contenders: Mapping[str, Contender], repeats: int) -> Runs:
+    """Round by round, so that a slow spell of the machine hits all alike."""
+    runs: Runs = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            runs[name].append(contender())
+            print(f"{name}: {runs[name][-1].seconds:.1f} s", file=sys.stderr, flush=True)
+    return runs
+
+
+def on_disk(
+    command: Sequence[object],
+    inputs: Sequence[Path],
+    out: Path,
+    cold: bool = False,
+    codes: Sequence[int] = (0,),
+) -> Contender:
+    """It starts with nothing waiting to be written, and its inputs in the page cache or out of it.
+    What it writes into the empty folder `out` is removed."""
+
+    def contender() -> Run:
+        out.mkdir()
+        os.sync()
+        for file in (file for path in inputs for file in _files(path)):
+            _evict(file) if cold else _read(file)
+        run = measure(command, codes)
+        written = sum(file.stat().st_size for file in _files(out))
+        shutil.rmtree(out)
+        return replace(run, written=written)
+
+    return contender
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
+
+
+def _read(path: Path) -> None:
     buffer = bytearray(8 * MIB)
     with path.open("rb", buffering=0) as file:
         while file.readinto(buffer):
             pass
+
+
+def _evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def benchmark(description: str | None, **defaults: int | str) -> Iterator[tuple[Path, argparse.Namespace]]:
+    """Reads the flags, and gives a folder to work in."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--folder", help="where to work (default: a temporary folder)")
+    for name, default in ({"repeats": 3} | defaults).items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    arguments = parser.parse_args()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory} GiB", flush=True)
+    # An installed package has its bytecode, but a checkout may not.
+    for package in getattr(importlib.util.find_spec("shardflow"), "submodule_search_locations", ()):
+        compileall.compile_dir(package, quiet=1)
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        yield Path(folder), arguments
+
+
+def make_source(path: Path, layers: int, **changes: int) -> Path:
+    """Cosmos-4B's shapes: as a .pt file, or as a Llama in a folder."""
+    fields = [f"{field}={value}" for field, value in ({"n_layers": layers} | changes).items()]
+    measure([sys.executable, "-m", "benchmarks.synthetic", path, *fields])
+    return path
+
+
+def convert(source: object, dest: object, *options: object, device: str = "cpu") -> list[object]:
+    return [*SHARDFLOW, "convert", source, dest, f"--device={device}", *options]
+
+
+def peak(runs: Sequence[Run]) -> int:
+    return max(run.peak for run in runs) // MIB
 
 
 def median(runs: Sequence[Run]) -> float:
@@ -53,12 +131,8 @@ def median(runs: Sequence[Run]) -> float:
 
 def spread(runs: Sequence[Run]) -> str:
     times = [run.seconds for run in runs]
-    return f"{median(runs):.1f} ({min(times):.1f} to {max(times):.1f})"
-
-
-def print_machine() -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") >> 30
-    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory} GiB", flush=True)
+    digits = 1 if max(times) >= 2 else 2
+    return f"{median(runs):.{digits}f} ({min(times):.{digits}f} to {max(times):.{digits}f})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -69,3 +143,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
+
+
+def print_race(title: str, runs: Runs, most: float | None = None) -> None:
+    """The first contender is the baseline, and the others should take at most `most` times as long."""
+    baseline, rows = median(next(iter(runs.values()))), []
+    for number, (name, each) in enumerate(runs.items()):
+        ratio = median(each) / baseline
+        target = f"at most {most:g}: {verdict(ratio <= most)}" if most and number else ""
+        rows.append([name, spread(each), f"{ratio:.2f}", peak(each), target])
+    print_table([title, "Seconds: median (range)", "Ratio", "Peak MiB", "Target"], rows)

@@ -1,12 +1,8 @@
 """The transfer layer and the whole job against s3fs, on one MinIO on the loopback address."""
 
-import argparse
+import functools
 import os
-import secrets
-import shutil
 import sys
-import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +11,20 @@ import s3fs
 
 from benchmarks.measuring import (
     MIB,
-    SHARDFLOW,
     Run,
+    benchmark,
+    convert,
+    interleave,
     make_source,
     measure,
     median,
-    print_machine,
+    peak,
     print_table,
     spread,
     verdict,
 )
 from benchmarks.relay import Relay
-from benchmarks.servers import minio
+from benchmarks.servers import as_default_store
 from benchmarks.transfers import WAYS
 
 SOURCE, DEST, TP = "s3://bench/model.pt", "s3://bench/out", 4
@@ -50,12 +48,12 @@ def settled(command: Sequence[object], store: s3fs.S3FileSystem) -> Run:
 
 
 def transfers(path: Path, store: s3fs.S3FileSystem, repeats: int, title: str) -> None:
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for _ in range(repeats):
-        for way in WAYS:
-            url = f"{DEST}/copy" if way.startswith("write") else SOURCE
-            run = settled([sys.executable, "-m", "benchmarks.transfers", way, path, url], store)
-            runs[way].append(replace(run, seconds=float(run.said.split()[-1])))
+    def transfer(way: str) -> Run:
+        url = f"{DEST}/copy" if way.startswith("write") else SOURCE
+        run = settled([sys.executable, "-m", "benchmarks.transfers", way, path, url], store)
+        return replace(run, seconds=float(run.said.split()[-1]))
+
+    runs = interleave({way: functools.partial(transfer, way) for way in WAYS}, repeats)
     rows = []
     for way, each in runs.items():
         direction = way.partition(":")[0]
@@ -69,26 +67,25 @@ def transfers(path: Path, store: s3fs.S3FileSystem, repeats: int, title: str) ->
 def jobs(
     folder: Path, store: s3fs.S3FileSystem, repeats: int, title: str, relay: Relay | None = None
 ) -> None:
-    convert = [*SHARDFLOW, "convert", SOURCE, DEST, "--tp", TP, "--device", "cpu"]
-    contenders = {
+    commands = {
         BASELINE: [sys.executable, "-m", "benchmarks.baselines", "bucket", SOURCE, DEST, TP, folder],
-        OURS: convert,
-        STAGED: [*convert, "--staging", folder / "staging"],
+        OURS: convert(SOURCE, DEST, "--tp", TP),
+        STAGED: convert(SOURCE, DEST, "--tp", TP, "--staging", folder / "staging"),
     }
-    runs: dict[str, list[Run]] = defaultdict(list)
     requests = {}
-    for _ in range(repeats):
-        for name, command in contenders.items():
-            before = len(relay.methods) if relay else 0
-            runs[name].append(settled(command, store))
-            requests[name] = len(relay.methods) - before if relay else ""
+
+    def job(name: str) -> Run:
+        before = len(relay.methods) if relay else 0
+        run = settled(commands[name], store)
+        requests[name] = len(relay.methods) - before if relay else ""
+        return run
+
+    runs = interleave({name: functools.partial(job, name) for name in commands}, repeats)
     rows = []
     for name, each in runs.items():
         ratio = median(each) / median(runs[BASELINE])
         target = f" (at most 1.0: {verdict(ratio <= 1)})" if name == OURS and not relay else ""
-        rows.append(
-            [name, spread(each), f"{ratio:.2f}{target}", max(r.peak for r in each) // MIB, requests[name]]
-        )
+        rows.append([name, spread(each), f"{ratio:.2f}{target}", peak(each), requests[name]])
     print_table(
         [title, f"Seconds: median of {repeats} (range)", "Against s3fs", "Peak MiB", "Requests"], rows
     )
@@ -97,53 +94,30 @@ def jobs(
 def memory(store: s3fs.S3FileSystem) -> None:
     imports, rows = measure([sys.executable, "-c", IMPORTS]).peak // MIB, []
     for budget in (512, 64):
-        command = [
-            *SHARDFLOW,
-            "convert",
-            SOURCE,
-            DEST,
-            "--tp",
-            TP,
-            "--device",
-            "cpu",
-            f"--memory={budget}MiB",
-        ]
-        peak, limit = settled(command, store).peak // MIB, imports + budget + 64
-        rows.append([f"{budget}MiB", peak, f"at most {limit}: {verdict(peak <= limit)}"])
+        used = settled(convert(SOURCE, DEST, "--tp", TP, f"--memory={budget}MiB"), store).peak // MIB
+        limit = imports + budget + 64
+        rows.append([f"{budget}MiB", used, f"at most {limit}: {verdict(used <= limit)}"])
     print_table(["--memory", "Peak MiB", f"Target (imports take {imports})"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where to work (default: a temporary folder)")
-    parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    if shutil.which("minio") is None:
-        raise SystemExit("This benchmark needs minio on PATH. conda-forge has it as minio-server.")
-    print_machine()
-    key, secret = secrets.token_hex(8), secrets.token_hex(16)
-    with (
-        tempfile.TemporaryDirectory(dir=arguments.folder) as work,
-        minio(Path(work), key, secret) as endpoint,
-    ):
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret, AWS_ENDPOINT_URL=endpoint)
-        os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull)
-        source = make_source(Path(work) / "model.pt", arguments.layers)
-        size = f"{source.stat().st_size / 1e9:.2f} GB"
-        store = s3fs.S3FileSystem(endpoint_url=endpoint)
-        store.mkdir("bench")
-        measure([sys.executable, "-m", "benchmarks.transfers", "write: shardflow", source, SOURCE])
+def upload_source(folder: Path, layers: int) -> tuple[Path, s3fs.S3FileSystem]:
+    source = make_source(folder / "model.pt", layers)
+    store = s3fs.S3FileSystem(endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    store.mkdir("bench")
+    measure([sys.executable, "-m", "benchmarks.transfers", "write: shardflow", source, SOURCE])
+    return source, store
 
+
+def main() -> None:
+    with benchmark(__doc__, layers=3) as (folder, arguments), as_default_store(folder) as endpoint:
+        source, store = upload_source(folder, arguments.layers)
+        size = f"{source.stat().st_size / 1e9:.2f} GB"
         transfers(source, store, arguments.repeats, size)
-        jobs(Path(work), store, arguments.repeats, f"{size} to TP {TP}")
+        jobs(folder, store, arguments.repeats, f"{size} to TP {TP}")
         memory(store)
-        with Relay(int(endpoint.rpartition(":")[2]), 0.03) as relay:
+        with Relay(endpoint, delay=0.03) as relay:
             os.environ["AWS_ENDPOINT_URL"] = relay.endpoint
-            jobs(Path(work), store, arguments.repeats, "With 30 ms more a request", relay)
-            relay.shutdown()
+            jobs(folder, store, arguments.repeats, "With 30 ms more a request", relay)
 
 
 if __name__ == "__main__":

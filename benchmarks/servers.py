@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+import secrets
+import shutil
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from benchmarks.measuring import SHARDFLOW
 
 
 def free_port() -> int:
@@ -41,10 +47,10 @@ def serving(
 
 
 @contextlib.contextmanager
-def serving_shardflow(
+def serving_until_interrupted(
     command: Sequence[str], log: Path, environment: dict[str, str], ready: str = "Ctrl-C stops it"
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that polls for runs. It works in its log's folder, and is stopped as a terminal would."""
+    """It is ready once it says so. It works in its log's folder, and is stopped as a terminal would."""
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,
@@ -86,3 +92,57 @@ def minio(folder: Path, key: str, secret: str) -> Iterator[str]:
     command += ["--certs-dir", str(folder / "certs"), "--quiet"]
     with serving(command, f"http://{address}/minio/health/cluster", folder / "minio.log", environment):
         yield f"http://{address}"
+
+
+@contextlib.contextmanager
+def as_default_store(folder: Path) -> Iterator[str]:
+    """A MinIO that this process and its children take for S3. Yields its endpoint."""
+    if shutil.which("minio") is None:
+        raise SystemExit("This benchmark needs minio on PATH. conda-forge has it as minio-server.")
+    key, secret = secrets.token_hex(8), secrets.token_hex(16)
+    with minio(folder, key, secret) as endpoint:
+        _forget("AWS_")
+        os.environ.update(AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret, AWS_ENDPOINT_URL=endpoint)
+        os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull)
+        yield endpoint
+
+
+@contextlib.contextmanager
+def as_default_prefect(folder: Path) -> Iterator[None]:
+    """`shardflow serve`, as the server of this process's children."""
+    _forget("PREFECT_")
+    os.environ.update(DO_NOT_TRACK="1", PREFECT_HOME=str(folder / "home"))
+    port = free_port()
+    with serving_until_interrupted([*SHARDFLOW, "serve", "--port", str(port)], folder / "serve.log", {}):
+        os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
+        yield
+
+
+def _forget(prefix: str) -> None:
+    for name in [name for name in os.environ if name.startswith(prefix)]:
+        del os.environ[name]
+
+
+def quiet_ray(home: Path) -> dict[str, str]:
+    """An environment in which Ray keeps to the loopback address and reports nothing. Without this file,
+    it asks the clouds' metadata services where it is running."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextlib.contextmanager
+def ray_cluster(nodes: Sequence[dict[str, str]]) -> Iterator[tuple[str, list[int]]]:
+    """A node with one CPU for each of these environments. Yields the address, and the nodes' process ids."""
+    port, started = free_port(), []
+    with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:  # short, for Unix sockets
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
+        head.append(f"--ray-client-server-port={free_port()}")
+        for number, environment in enumerate(nodes):
+            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
+            command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+            command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+            command += [f"--address=127.0.0.1:{port}"] if number else head
+            settings = quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"} | environment
+            node = serving_until_interrupted(command, Path(home, f"{number}.log"), settings, "will now block")
+            started.append(stack.enter_context(node).pid)
+        yield f"127.0.0.1:{port}", started

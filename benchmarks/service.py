@@ -1,27 +1,24 @@
 """What Prefect adds to a conversion, with a server already running; and a sweep that finds nothing new."""
 
-import argparse
-import os
-import shutil
+import functools
 import statistics
 import sys
-import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.measuring import (
     SHARDFLOW,
-    Run,
+    benchmark,
+    interleave,
     make_source,
     measure,
     median,
-    print_machine,
+    on_disk,
+    print_race,
     print_table,
     spread,
     verdict,
-    warm,
 )
-from benchmarks.servers import free_port, minio, serving_shardflow
+from benchmarks.servers import as_default_prefect, as_default_store
 
 PREFECT = [sys.executable, "-m", "prefect"]
 ALONE = "`shardflow convert`"
@@ -64,12 +61,7 @@ def overhead(folder: Path, layers: int, repeats: int) -> None:
             "convert/on-demand", source=source, dest=dest, tp=4
         ),
     }
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for _ in range(repeats):
-        for name, contender in contenders.items():
-            warm(source)
-            runs[name].append(measure(contender))
-            shutil.rmtree(dest)
+    runs = interleave({name: on_disk(each, [source], dest) for name, each in contenders.items()}, repeats)
     rows = []
     for name, each in runs.items():
         added = statistics.median(
@@ -86,44 +78,21 @@ def idle_sweeps(folder: Path, number: int, repeats: int) -> None:
     for name, root in ((f"{number:,} on a disk", folder), (f"{number:,} on MinIO", "s3://sweep")):
         places[name] = source, dest = f"{root}/runs", f"{root}/releases"
         measure([sys.executable, "-c", _PUBLISH, source, dest, number])
-    runs: dict[str, list[Run]] = defaultdict(list)
-    for _ in range(repeats):
-        for name, place in places.items():
-            runs[name].append(measure(deployment_run("sweep/scheduled", source=place[0], dest=place[1])))
-    print_table(
-        ["Published checkpoints", "Seconds for a sweep with nothing new", "Ratio"],
-        [[name, spread(each), f"{median(each) / median(runs['None']):.2f}"] for name, each in runs.items()],
-    )
+    sweeps = {
+        name: functools.partial(measure, deployment_run("sweep/scheduled", source=source, dest=dest))
+        for name, (source, dest) in places.items()
+    }
+    print_race("A sweep with nothing new. Published checkpoints", interleave(sweeps, repeats))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--checkpoints", type=int, default=1000)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    print_machine()
     with (
-        tempfile.TemporaryDirectory() as name,
-        minio(folder := Path(name), "benchmark", "benchmark") as endpoint,
+        benchmark(__doc__, layers=3, checkpoints=1000) as (folder, arguments),
+        as_default_store(folder),
+        as_default_prefect(folder),
     ):
-        for variable in [variable for variable in os.environ if variable.startswith(("AWS_", "PREFECT_"))]:
-            del os.environ[variable]
-        port = free_port()
-        os.environ |= {
-            "AWS_ACCESS_KEY_ID": "benchmark",
-            "AWS_SECRET_ACCESS_KEY": "benchmark",
-            "AWS_ENDPOINT_URL": endpoint,
-        }
-        os.environ |= {
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "DO_NOT_TRACK": "1",
-            "PREFECT_HOME": str(folder / "home"),
-        }
-        with serving_shardflow([*SHARDFLOW, "serve", "--port", str(port)], folder / "serve.log", {}):
-            os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
-            overhead(folder, arguments.layers, arguments.repeats)
-            idle_sweeps(folder, arguments.checkpoints, arguments.repeats)
+        overhead(folder, arguments.layers, arguments.repeats)
+        idle_sweeps(folder, arguments.checkpoints, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def run_conversion(fields: Callable[[], dict[str, Any]], prefect: bool, json: bo
 
     def work(progress: "Progress") -> "Conversion":
         recipe = Recipe(**fields())
-        if prefect:
+        if prefect or recipe.cluster:
             from shardflow.cli.flow_run import run_as_flow
 
             return run_as_flow(recipe, progress, debug)
@@ -76,6 +76,7 @@ def convert(
     dry_run: o.DryRun = None,
     device: o.Device = None,
     memory: o.Memory = None,
+    cluster: o.Cluster = None,
     prefect: o.Prefect = False,
     json: o.Json = False,
     debug: o.Debug = False,

@@ -137,6 +137,10 @@ Device = Annotated[
 Memory = Annotated[
     str | None, _option(_RUN, "--memory", "SIZE", "The budget for all buffers. Default: 512MiB.")
 ]
+Cluster = Annotated[
+    str | None,
+    _option(_RUN, "--cluster", "ADDRESS|local", "Spread the work over a Ray cluster. Implies --prefect."),
+]
 Prefect = Annotated[
     bool,
     _option(_RUN, "--prefect", None, "Run as a Prefect flow, on the configured server or a temporary one."),

@@ -28,6 +28,7 @@ _OUTPUT_OPTIONS = {
     "dest",
     "dest_option",
     "staging",
+    "cluster",
     "companion",
     "format",
     "dp_shard",

@@ -19,6 +19,7 @@ from shardflow.index import (
     extent,
     moved,
     nbytes,
+    overlap,
     slices_in,
     whole,
     with_axis,
@@ -82,8 +83,7 @@ class Chunked:
             held = chunks[number].box
             if box and held[0][0] >= box[0][1]:
                 break
-            common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, held, strict=True))
-            if all(start < stop for start, stop in common):
+            if (common := overlap(box, held)) is not None:
                 patches.append(
                     (number, slices_in(common, box), chunks[number].stored.view(moved(common, held)))
                 )
@@ -92,6 +92,10 @@ class Chunked:
 
 def stored_parts(tensor: Tensor) -> list[Stored]:
     return [tensor] if isinstance(tensor, Stored) else [chunk.stored for chunk in tensor.chunks]
+
+
+def stored_part(tensor: Tensor, number: int) -> Stored:
+    return tensor if isinstance(tensor, Stored) else tensor.chunks[number].stored
 
 
 def locate_all(tensors: Iterable[object]) -> None:

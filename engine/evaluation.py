@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import einops
 import torch
 
 from shardflow import numerics
+from shardflow.checks import Checks
 from shardflow.index import Box, Tensor, slices_in, with_axis
 from shardflow.lazy import (
     Cast,
@@ -29,50 +31,66 @@ from shardflow.workspace import Workspace, carrier
 _Leaves = dict[Slice, torch.Tensor]
 
 
-def evaluate(workspace: Workspace, jobs: Sequence[tuple[Node, torch.Tensor]]) -> None:
-    """Fill each tensor, which is on the device and of the node's carrier type."""
+def evaluate(
+    workspace: Workspace, jobs: Sequence[tuple[Node, torch.Tensor]], then: Callable[[], None] = lambda: None
+) -> None:
+    """Fill each tensor, which is on the device and of the node's carrier type. `then` may use them."""
     leaves = _read(workspace, (leaf for node, _ in jobs for leaf in slices(node)))
-    for node, out in jobs:
-        _fill(node, out, leaves, workspace.device)
+
+    def fill(checks: Checks) -> None:
+        evaluator = _Evaluator(leaves, workspace.device, checks)
+        for node, out in jobs:
+            evaluator.fill(node, out)
+        then()
+
+    workspace.settle(fill)
 
 
-def _fill(node: Node, out: torch.Tensor, leaves: _Leaves, device: torch.device) -> None:
-    match node:
-        case Zeros():
-            out.zero_()
-        case Concat(parts, axis):
-            pieces = torch.split(out, [part.shape[axis] for part in parts], axis)
-            for part, piece in zip(parts, pieces, strict=True):
-                _fill(part, piece, leaves, device)
-        case Stack(parts):
-            for part, piece in zip(parts, out.unbind(), strict=True):
-                _fill(part, piece, leaves, device)
-        case Transpose(source):
-            _fill(source, out.t(), leaves, device)
-        case _:
-            out.copy_(_value(node, leaves, device))
+@dataclass(frozen=True)
+class _Evaluator:
+    leaves: _Leaves
+    device: torch.device
+    checks: Checks
 
+    def fill(self, node: Node, out: torch.Tensor) -> None:
+        match node:
+            case Zeros():
+                out.zero_()
+            case Literal(data):
+                out.copy_(
+                    torch.frombuffer(bytearray(data), dtype=out.dtype).view(node.shape), non_blocking=True
+                )
+            case Concat(parts, axis):
+                pieces = torch.split(out, [part.shape[axis] for part in parts], axis)
+                for part, piece in zip(parts, pieces, strict=True):
+                    self.fill(part, piece)
+            case Stack(parts):
+                for part, piece in zip(parts, out.unbind(), strict=True):
+                    self.fill(part, piece)
+            case Transpose(source):
+                self.fill(source, out.t())
+            case _:
+                out.copy_(self.value(node))
 
-def _value(node: Node, leaves: _Leaves, device: torch.device) -> torch.Tensor:
-    match node:
-        case Slice():
-            return leaves[node]
-        case Literal(data):
-            return torch.frombuffer(bytearray(data), dtype=carrier(node.dtype)).view(node.shape).to(device)
-        case Slab(source):
-            return _value(source, leaves, device)[0]
-        case Transpose(source):
-            return _value(source, leaves, device).t()
-        case Rearrange(source, pattern, sizes):
-            return einops.rearrange(_value(source, leaves, device), pattern, **dict(sizes))
-        case Cast(source, key):
-            return numerics.cast(_value(source, leaves, device), source.dtype, node.dtype, key)
-        case Mean(copies, key):
-            values = [_value(copy, leaves, device) for copy in copies]
-            return numerics.mean(values, copies[0].dtype, node.dtype, key)
-    out = torch.empty(node.shape, dtype=carrier(node.dtype), device=device)
-    _fill(node, out, leaves, device)
-    return out
+    def value(self, node: Node) -> torch.Tensor:
+        match node:
+            case Slice():
+                return self.leaves[node]
+            case Slab(source):
+                return self.value(source)[0]
+            case Transpose(source):
+                return self.value(source).t()
+            case Rearrange(source, pattern, sizes):
+                return einops.rearrange(self.value(source), pattern, **dict(sizes))
+            case Cast(source, key):
+                return numerics.cast(self.value(source), source.dtype, node.dtype, key, self.checks)
+            case Mean(copies, key):
+                return numerics.mean(
+                    list(map(self.value, copies)), copies[0].dtype, node.dtype, key, self.checks
+                )
+        out = torch.empty(node.shape, dtype=carrier(node.dtype), device=self.device)
+        self.fill(node, out)
+        return out
 
 
 def _read(workspace: Workspace, leaves: Iterable[Slice]) -> _Leaves:

@@ -36,6 +36,11 @@ def with_axis(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], (start, stop), *box[axis + 1 :])
 
 
+def overlap(first: Box, second: Box) -> Box | None:
+    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
+    return common if all(start < stop for start, stop in common) else None
+
+
 def moved(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""
     return tuple((start - at, stop - at) for (start, stop), (at, _) in zip(box, outer, strict=True))

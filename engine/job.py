@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardflow.budget import WriteBudget
+from shardflow.cluster.crew import Brief, Crew
 from shardflow.errors import storage_errors
 from shardflow.manifest import FileRecord, Findings, Manifest
 from shardflow.model import Model
@@ -24,9 +25,9 @@ from shardflow.targeting import Target
 class Job(contextlib.ExitStack):
     """Owns a run's open files, its lease and its staging folder, and gives them up however it ends."""
 
-    def __init__(self, recipe: Recipe, progress: Progress | None = None) -> None:
+    def __init__(self, recipe: Recipe, progress: Progress | None = None, crew: Crew | None = None) -> None:
         super().__init__()
-        self.recipe, self.progress = recipe, progress or Silent()
+        self.recipe, self.progress, self.crew = recipe, progress or Silent(), crew
         self.seconds: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -71,6 +72,8 @@ class Written:
     folder: WritableFolder
     device: str
     warnings: tuple[str, ...]
+    brief: Brief | None = None
+    """What a cluster's workers were told."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shardflow.chunks import needs_joining
+from shardflow.chunks import Patchwork, needs_joining
 from shardflow.dtypes import DType
-from shardflow.index import Box, Shape, Tensor, extent, whole, with_axis
+from shardflow.index import Box, Shape, Stored, Tensor, extent, whole, with_axis
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +191,19 @@ def _origins(pattern: str, sizes: tuple[tuple[str, int], ...], period: int) -> l
     import numpy
 
     return [int(row) for row in einops.rearrange(numpy.arange(period), pattern, **dict(sizes))]
+
+
+def as_stored(node: Node) -> Stored | None:
+    """The bytes of a file that are this node's row-major bytes, if there are such."""
+    match node:
+        case Slice(tensor, box):
+            block = tensor.view(box)
+            if isinstance(block, Patchwork) and len(block.patches) == 1:
+                block = block.patches[0][2]
+            return block if isinstance(block, Stored) and block.contiguous else None
+        case Slab(inner) | Stack((inner,)):
+            return as_stored(inner)
+    return None
 
 
 def children(node: Node) -> tuple[Node, ...]:

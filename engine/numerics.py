@@ -4,19 +4,22 @@ from collections.abc import Sequence
 
 import torch
 
+from shardflow.checks import Checks
 from shardflow.dtypes import CANONICAL_NAN, DType
 from shardflow.errors import RequestError
 from shardflow.workspace import carrier, torch_dtype
 
 
-def cast(bits: torch.Tensor, source: DType, target: DType, key: str) -> torch.Tensor:
+def cast(bits: torch.Tensor, source: DType, target: DType, key: str, checks: Checks) -> torch.Tensor:
     values = bits.view(torch_dtype(source))
     # From float64, torch's CPU kernels go by way of float32. Saying so makes every device agree.
     by_way = values.float() if source.size == 8 else values
-    return _settled(values, by_way.to(torch_dtype(target)), target, key)
+    return _settled(values, by_way.to(torch_dtype(target)), target, key, checks)
 
 
-def mean(copies: Sequence[torch.Tensor], source: DType, target: DType, key: str) -> torch.Tensor:
+def mean(
+    copies: Sequence[torch.Tensor], source: DType, target: DType, key: str, checks: Checks
+) -> torch.Tensor:
     """Added in rank order in float64 and rounded once. Where the copies agree, the value is theirs."""
     first = copies[0].view(torch_dtype(source))
     total, agree = first.to(torch.float64, copy=True), torch.ones_like(first, dtype=torch.bool)
@@ -26,7 +29,7 @@ def mean(copies: Sequence[torch.Tensor], source: DType, target: DType, key: str)
     # A tensor as the divisor, because CUDA turns division by a number into an inexact multiplication.
     exact = torch.where(agree, first.double(), total / total.new_full((), len(copies)))
     rounded = (_round_to_odd(exact) if target.size < 4 else exact).to(torch_dtype(target))
-    bits = _settled(exact, rounded, target, key)
+    bits = _settled(exact, rounded, target, key, checks)
     return torch.where(agree, copies[0], bits) if source == target else bits
 
 
@@ -38,9 +41,11 @@ def _round_to_odd(exact: torch.Tensor) -> torch.Tensor:
     return (truncated | inexact.int()).view(torch.float32)
 
 
-def _settled(before: torch.Tensor, after: torch.Tensor, target: DType, key: str) -> torch.Tensor:
+def _settled(
+    before: torch.Tensor, after: torch.Tensor, target: DType, key: str, checks: Checks
+) -> torch.Tensor:
     bits = after.view(carrier(target))
-    if bool(torch.stack(torch.aminmax(after)).isfinite().all()):
+    if checks.finite(after):
         return bits
     overflowed = after.isinf() & before.isfinite()
     if bool(overflowed.any()):

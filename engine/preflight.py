@@ -31,7 +31,7 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
         raise RequestError("the request is not valid", ["dest: required"])
     target = aim(source, bound, recipe)
     plan = make_plan(source, target, recipe)
-    if recipe.device.startswith("cuda"):  # a dry run too should know
+    if recipe.device.startswith("cuda") and not recipe.cluster:  # a dry run too should know
         from shardflow.workspace import choose_device
 
         choose_device(recipe.device)
@@ -50,6 +50,11 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
             recipe.staging, options_for(recipe.staging, recipe.dest, recipe.dest_option)
         )
         elsewhere = None if elsewhere.address_of("") == dest.address_of("") else elsewhere
+    if recipe.cluster and not (elsewhere or dest).joinable:
+        raise RequestError(
+            f"a cluster's workers cannot write to {(elsewhere or dest).url} together",
+            advice="Give --staging a bucket on S3, or a folder that they all share.",
+        )
     needed = least_memory(dest, max(file.blueprint.size for file in plan.weights))
     if elsewhere is not None and needed > recipe.memory:
         raise RequestError(f"uploading to {dest.url} needs at least --memory {mebibytes(needed)}")

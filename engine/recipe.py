@@ -85,6 +85,12 @@ def _device(value: object) -> str:
     return str(value)
 
 
+def _cluster(address: str) -> str:
+    if not re.fullmatch(r"local|auto|(ray://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", address):
+        raise ValueError("expected local, auto, HOST:PORT or ray://HOST:PORT")
+    return address
+
+
 def _name(name: str) -> str:
     if not is_plain_name(name) or name.startswith(".") or not name.isprintable() or len(name.encode()) > 200:
         raise ValueError(f"{name!r} cannot be the stem of a file name")
@@ -166,6 +172,7 @@ class Recipe(BaseModel):
     cp: _Ranks = 1
     world_size: Annotated[int, Field(ge=1, le=MAX_WORLD), BeforeValidator(not_a_flag)] | None = None
     pp: _Ranks = 1
+    cluster: Annotated[str, AfterValidator(_cluster)] | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         try:

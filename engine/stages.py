@@ -12,7 +12,7 @@ from collections.abc import Callable
 from shardflow import reporting
 from shardflow.binding import Bound, bind
 from shardflow.companions import check_archives, compare_companions, copy_companions
-from shardflow.errors import NonFiniteError
+from shardflow.errors import NonFiniteError, RequestError
 from shardflow.identify import identify
 from shardflow.job import Job, Planned, Staged, Survey, Verified, Written
 from shardflow.preflight import first_look, look_under_lease, plan_release
@@ -28,6 +28,9 @@ from shardflow.wording import count
 
 
 def run_all(recipe: Recipe, progress: Progress) -> Conversion:
+    if recipe.cluster:
+        advice = "Call shardflow.flows.convert.convert, which takes the same options."
+        raise RequestError("a cluster runs Prefect tasks, so it needs the flow", advice=advice)
     with Job(recipe, progress) as job:
         source = fetch(job)
         return publish(job, verify(job, shard(job, source, remap(job, source))))
@@ -75,13 +78,23 @@ def verify(job: Job, staged: Staged) -> Verified:
     with job.stage("verify"):
         findings = staged.survey.published.verification if staged.survey.published else None
         if written is not None:
+            from shardflow.cluster.spreading import verify_spread
             from shardflow.verifier.verdicts import check_release
 
             files = [file for file in staged.files if not file.kept]
             with written.publication.explaining(), contextlib.closing(written.folder):
                 compare_companions(staged.survey.copy, written.folder, job.recipe.memory)
+                walker = (
+                    functools.partial(verify_spread, job, written.brief, files) if written.brief else None
+                )
                 findings = check_release(
-                    written.folder, files, planned.source, planned.target.keymap, job.recipe, job.progress
+                    written.folder,
+                    files,
+                    planned.source,
+                    planned.target.keymap,
+                    _own_share(job),
+                    job.progress,
+                    walker,
                 )
         if findings and findings.non_finite and job.recipe.require_finite:
             problems = [
@@ -110,13 +123,15 @@ def publish(job: Job, verified: Verified) -> Conversion:
 
 
 def _write(job: Job, planned: Planned, found: Survey, publication: Publication) -> Staged:
+    from shardflow.cluster.spreading import muster, write_spread
     from shardflow.executor import write_files
     from shardflow.verifier.verdicts import check_source
     from shardflow.workspace import choose_device
 
-    plan, device = planned.plan, choose_device(job.recipe.device)
+    plan, device = planned.plan, choose_device(_own_share(job).device)
     check_archives(plan.companions)
     staging = publication.stage([*plan.names, plan.manifest])
+    brief, devices = muster(job, planned, staging) if job.crew else (None, str(device))
     check_source(planned.source.url, planned.target.keymap, job.recipe.memory, device)
     for file in found.write:
         staging.put(file.name, file.data)
@@ -124,18 +139,26 @@ def _write(job: Job, planned: Planned, found: Survey, publication: Publication) 
         found.copy, staging, job.recipe.memory, functools.partial(job.progress.advance, "copy")
     )
     crcs |= {c.name: crc_of(c.file, job.recipe.memory).value for c in plan.companions if c.name not in crcs}
-    crcs |= write_files(
-        plan.weights,
-        staging,
-        planned.budget,
-        device,
-        lambda done: job.progress.advance("shard", done, plan.size),
-    )
+
+    def report(done: int) -> None:
+        job.progress.advance("shard", done, plan.size)
+
+    if brief is None:
+        crcs |= write_files(plan.weights, staging, planned.budget, device, report)
+    else:
+        crcs |= write_spread(job, brief, plan.weights, staging, report)
     unguarded = (
         f"{planned.dest.url} has no conditional writes, so two runs that start together may both write"
     )
-    written = Written(publication, staging, str(device), () if publication.lease.exclusive else (unguarded,))
+    written = Written(
+        publication, staging, devices, () if publication.lease.exclusive else (unguarded,), brief
+    )
     return Staged(planned, found, reporting.file_records(plan, found, crcs), written)
+
+
+def _own_share(job: Job) -> Recipe:
+    """With a cluster, the device is the workers'."""
+    return job.recipe.model_copy(update={"device": "cpu"}) if job.crew else job.recipe
 
 
 def _waiting(job: Job, url: str) -> Callable[[str], None]:

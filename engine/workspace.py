@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
 from shardflow.budget import Share
+from shardflow.checks import AT_ONCE, Checks, Hopes
 from shardflow.chunks import Patchwork
 from shardflow.dtypes import DType
 from shardflow.errors import RequestError
 from shardflow.index import Shape, Stored, row_major
 from shardflow.storage.folder import File, read_ranges
 
+T = TypeVar("T")
 Observer = Callable[[int, memoryview], None]
 """Is shown a tensor's bytes as they are read, with their offset in the file."""
 Watch = Callable[[int], Observer | None]
@@ -52,10 +55,12 @@ def choose_device(name: str) -> torch.device:
 
 
 class Buffer:
-    """Host memory, seen as a tensor and as bytes. It is pinned where a GPU will copy from it."""
+    """Host memory, seen as a tensor and as bytes. It is pinned where a GPU will copy from it, with that GPU
+    current, as pinning would otherwise start a context on GPU 0."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            self.tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         self.bytes = self.tensor.numpy().data
 
 
@@ -65,7 +70,12 @@ class Workspace:
         self._arena = Buffer(share.arena, device)
         self.scratch = Buffer(share.scratch, torch.device("cpu"))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._doubted = Buffer(1, device)
         self._used = 0
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self._stream is not None
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -75,11 +85,25 @@ class Workspace:
             try:
                 yield
             finally:
-                if self._stream:
-                    self._stream.synchronize()
+                self._wait()
+
+    def _wait(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def settle(self, work: Callable[[Checks], T]) -> T:
+        """On a GPU the work first runs on hopes, which take one wait in all. If one fails, it runs again."""
+        if not self.is_asynchronous:
+            return work(AT_ONCE)
+        result = work(hopes := Hopes())
+        if not hopes.doubts:
+            return result
+        self._doubted.tensor.copy_(torch.stack(hopes.doubts).any(), non_blocking=True)
+        self._wait()
+        return work(AT_ONCE) if self._doubted.bytes[0] else result
 
     def read(self, blocks: Sequence[tuple[Stored | Patchwork, Watch | None]]) -> list[torch.Tensor]:
-        """Each block on the device, in its carrier type. An observer sees each of its bytes once."""
+        """Each block on the device, in its carrier type. An observer sees none of its bytes twice."""
         patches = [[(0, (), block)] if isinstance(block, Stored) else block.patches for block, _ in blocks]
         wanted = [
             (stored, watch(number) if watch else None)
@@ -103,30 +127,36 @@ class Workspace:
 
     def _read(self, tensors: Sequence[tuple[Stored, Observer | None]]) -> list[torch.Tensor]:
         requests: list[tuple[File, int, memoryview]] = []
-        observed, loaded = [], []
+        observed, loaded, start = [], [], self._used
         for stored, observer in tensors:
             # Axes in the order in which they lie in the file. A broadcast axis is read once.
             axes = [axis for axis, n in enumerate(stored.shape) if n != 1 and (stored.strides[axis] or not n)]
             axes.sort(key=lambda axis: -stored.strides[axis])
             shape = tuple(stored.shape[axis] for axis in axes)
+            at, first = self._used, len(requests)
             packed, data = self._allocate(math.prod(shape) * stored.dtype.size)
-            first = len(requests)
             if len(data):
                 strides = tuple(stored.strides[axis] for axis in axes)
+                if strides != row_major(shape) and not stored.file.remote:
+                    observer = None  # one more pass for its sum is cheaper than a call for each row
                 gap = 0 if observer else stored.file.cheap_gap
                 self._gather(stored, stored.offset, shape, strides, data, gap, requests)
             if observer:
                 observed += [(observer, offset, buffer) for _, offset, buffer in requests[first:]]
             placed = dict(zip(axes, row_major(shape), strict=True))
-            loaded.append((packed, stored, [placed.get(axis, 0) for axis in range(len(stored.shape))]))
+            place = slice(at - start, at - start + len(data)) if self._used > at else packed
+            loaded.append((place, stored, [placed.get(axis, 0) for axis in range(len(stored.shape))]))
         read_ranges(requests)
         for observer, offset, buffer in observed:
             observer(offset, buffer)
+        arena = self._arena.tensor[start : self._used].to(
+            self.device, non_blocking=True
+        )  # one upload for all
         return [
-            packed.to(self.device, non_blocking=True)
+            (arena[place] if isinstance(place, slice) else place.to(self.device, non_blocking=True))
             .view(carrier(stored.dtype))
             .as_strided(stored.shape, layout)
-            for packed, stored, layout in loaded
+            for place, stored, layout in loaded
         ]
 
     def _allocate(self, size: int) -> tuple[torch.Tensor, memoryview]:

@@ -21,6 +21,7 @@ from shardflow.results import Conversion
 from shardflow.storage.urls import public_url
 from shardflow.summaries import describe_conversion
 from shardflow.sweeping.succession import succession
+from shardflow.tasks.cluster import RayCrew
 from shardflow.tasks.events import announce
 from shardflow.tasks.reports import conversion_headline, conversion_report, failure_report
 from shardflow.tasks.stages import fetch, publish, remap, shard, verify
@@ -49,6 +50,11 @@ def called_by(caller: Caller) -> Iterator[None]:
         yield
     finally:
         _caller.reset(token)
+
+
+def _current_caller() -> Caller:
+    """Outside the flow's own code, which Ray pickles with the globals that it names."""
+    return _caller.get() or Caller()
 
 
 def _run_name() -> str:
@@ -98,13 +104,16 @@ def convert(
     pp: form.Pp = 1,
     layout_file: form.LayoutFile = None,
     source_layout_file: form.SourceLayoutFile = None,
+    cluster: form.Cluster = None,
 ) -> Conversion:
     """Fetch, remap, shard, verify and publish one checkpoint."""
     parameters = dict(locals())
-    caller = _caller.get() or Caller()
-    job = Job(caller.recipe or recipe_of(parameters), Watcher(caller.display, caller.patience))
+    caller = _current_caller()
+    recipe = caller.recipe or recipe_of(parameters)
+    crew = RayCrew(recipe.cluster, recipe.device) if recipe.cluster else None
+    job = Job(recipe, Watcher(caller.display, caller.patience), crew)
     try:
-        with job:
+        with crew or contextlib.nullcontext(), job:
             staged = shard(job, remap(job, fetch(job)))
             result = publish(job, verify(job, staged)).record
     except ShardflowError as error:

@@ -156,6 +156,14 @@ Staging = Annotated[
     _shown("Staging folder", "Write and verify here, then upload. Empty stages in the destination."),
 ]
 
+Cluster = Annotated[
+    str | None,
+    _as(_TEXT),
+    _shown(
+        "Ray cluster", "An address such as ray://head:10001, or local. Empty does all the work in this run."
+    ),
+]
+
 SweptFolder = Annotated[str, _shown("Source", f"The folder below which trainers save checkpoints. {_URL}")]
 SweptDest = Annotated[
     str, _shown("Destination", "Each checkpoint is published at its relative path below this.")

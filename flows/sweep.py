@@ -68,6 +68,7 @@ def sweep(
     pp: form.Pp = 1,
     layout_file: form.LayoutFile = None,
     source_layout_file: form.SourceLayoutFile = None,
+    cluster: form.Cluster = None,
 ) -> Sweep:
     """Convert each finished checkpoint below a folder that is not yet published."""
     parameters = dict(locals())

@@ -33,6 +33,16 @@ class Crc:
             self.value ^= shifted
             self._missing -= length
 
+    def absorb(self, other: "Crc") -> None:
+        """The other pieces of the same string."""
+        with self._lock:
+            self.value ^= other.value
+            self._missing -= other.summed
+
+    @property
+    def summed(self) -> int:
+        return self.size - self._missing
+
     @property
     def complete(self) -> bool:
         return self._missing == 0

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import posixpath
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -95,6 +96,17 @@ class Writer(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Let go of an incomplete file, which its folder then removes. Harmless after `complete`."""
+
+    def ticket(self) -> str:
+        """What lets another machine `join` in writing this file."""
+        return ""
+
+    def leave(self) -> dict[int, str]:
+        """End a joined writer's share. The receipts go to the writer that will complete the file."""
+        return {}
+
+    def accept(self, receipts: Mapping[int, str]) -> None:  # noqa: B027 - only parts have receipts
+        """Count the windows that a joined writer has written."""
 
 
 class Lease(ABC):
@@ -192,6 +204,8 @@ class WritableFolder(Folder):
     """Bytes that each writer holds beside the windows that it is given."""
     checks_uploads = False
     """Whether the store itself confirms the bytes of a `checked` file."""
+    joinable = False
+    """Whether several machines can write one file."""
 
     @abstractmethod
     def child(self, name: str) -> WritableFolder: ...
@@ -211,6 +225,10 @@ class WritableFolder(Folder):
     @abstractmethod
     def create(self, name: str, size: int, window: int, checked: bool = False) -> Writer:
         """Every write but the last will be `window` bytes long, at a multiple of `window`."""
+
+    def join(self, name: str, size: int, window: int, ticket: str) -> Writer:
+        """Write some windows of a file that another machine has created."""
+        raise io.UnsupportedOperation(f"{self.url} takes a file from only one machine")
 
     @abstractmethod
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:

@@ -34,7 +34,7 @@ def _stat(result: os.stat_result) -> Stat:
     return Stat(result.st_size, f"mtime:{result.st_mtime_ns}", result.st_mtime)
 
 
-def _open(path: str, mode: Literal["rb", "xb"]) -> io.FileIO:
+def _open(path: str, mode: Literal["rb", "xb", "r+b"]) -> io.FileIO:
     """A checkpoint of a thousand ranks needs more open files than a process is allowed at first."""
     handle, (soft, hard) = io.FileIO(path, mode), resource.getrlimit(resource.RLIMIT_NOFILE)
     if handle.fileno() > soft // 2 > 0:
@@ -75,11 +75,13 @@ class LocalFile(File):
 
 
 class LocalWriter(Writer):
-    def __init__(self, path: str, size: int) -> None:
+    def __init__(self, path: str, size: int | None) -> None:
+        """Without a size, the file exists."""
         self._path = path
-        self._handle = _open(path, "xb")
-        with _naming(path):
-            self._handle.truncate(size)
+        self._handle = _open(path, "r+b" if size is None else "xb")
+        if size is not None:
+            with _naming(path):
+                self._handle.truncate(size)
 
     def start_writing(self, offset: int, data: memoryview) -> list[Future[None]]:
         descriptor, done = self._handle.fileno(), 0
@@ -99,9 +101,16 @@ class LocalWriter(Writer):
         with contextlib.suppress(OSError):
             self._handle.close()
 
+    def leave(self) -> dict[int, str]:
+        """The machine that commits cannot sync this one's cache."""
+        with _naming(self._path), self._handle:
+            os.fsync(self._handle.fileno())
+        return {}
+
 
 class LocalFolder(WritableFolder):
     remote = False
+    joinable = True
 
     def __init__(self, path: str) -> None:
         self.url = path
@@ -180,6 +189,9 @@ class LocalFolder(WritableFolder):
     def create(self, name: str, size: int, window: int, checked: bool = False) -> Writer:
         os.makedirs(os.path.dirname(self.url_of(name)), exist_ok=True)
         return LocalWriter(self.url_of(name), size)
+
+    def join(self, name: str, size: int, window: int, ticket: str) -> Writer:
+        return LocalWriter(self.url_of(name), None)
 
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:
         lease.check()

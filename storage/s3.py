@@ -102,7 +102,7 @@ class _S3Slot(Slot):
 
 
 class S3Folder(WritableFolder):
-    remote = checks_uploads = True
+    remote = checks_uploads = joinable = True
 
     def __init__(self, bucket: Bucket, prefix: str, versions: dict[str, str] | None = None) -> None:
         self.bucket, self._prefix, self._versions = bucket, prefix, versions or {}
@@ -162,6 +162,9 @@ class S3Folder(WritableFolder):
 
     def create(self, name: str, size: int, window: int, checked: bool = False) -> Writer:
         return S3Writer(self.bucket, self.key_of(name), size, window, checked)
+
+    def join(self, name: str, size: int, window: int, ticket: str) -> Writer:
+        return S3Writer(self.bucket, self.key_of(name), size, window, False, ticket)
 
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:
         assert isinstance(staging, S3Folder)

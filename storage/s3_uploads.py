@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -36,22 +36,22 @@ def copy_spans(size: int) -> list[tuple[int, int]]:
 
 
 class _Multipart:
-    def __init__(self, bucket: Bucket, key: str, size: int) -> None:
+    def __init__(self, bucket: Bucket, key: str, size: int, upload: str = "") -> None:
         self._bucket, self._key, self._size = bucket, key, size
-        self._id = bucket.call("create_multipart_upload", key)["UploadId"]
-        self._tags: dict[int, str] = {}
+        self.id: str = upload or bucket.call("create_multipart_upload", key)["UploadId"]
+        self.tags: dict[int, str] = {}
 
     async def add(self, method: str, number: int, **parameters: Any) -> None:
         reply = await self._bucket.request(
-            method, self._key, UploadId=self._id, PartNumber=number, **parameters
+            method, self._key, UploadId=self.id, PartNumber=number, **parameters
         )
-        self._tags[number] = reply.get("CopyPartResult", reply)["ETag"]
+        self.tags[number] = reply.get("CopyPartResult", reply)["ETag"]
 
     def complete(self, fence: Callable[[], None] | None = None) -> None:
-        parts = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]}
+        parts = {"Parts": [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self.tags.items())]}
         try:
             self._bucket.call(
-                "complete_multipart_upload", self._key, fence=fence, UploadId=self._id, MultipartUpload=parts
+                "complete_multipart_upload", self._key, fence=fence, UploadId=self.id, MultipartUpload=parts
             )
         except FileNotFoundError:  # an earlier attempt may have got through, and only its reply been lost
             if self._bucket.call("head_object", self._key)["ContentLength"] != self._size:
@@ -61,9 +61,11 @@ class _Multipart:
 class S3Writer(Writer):
     """One window is one part. What an unfinished one leaves open is aborted by key, with `abort_uploads`."""
 
-    def __init__(self, bucket: Bucket, key: str, size: int, window: int, checked: bool) -> None:
+    def __init__(
+        self, bucket: Bucket, key: str, size: int, window: int, checked: bool, ticket: str = ""
+    ) -> None:
         self._bucket, self._key, self._window, self._checked = bucket, key, window, checked
-        self._upload = _Multipart(bucket, key, size) if size > window else None
+        self._upload = _Multipart(bucket, key, size, ticket) if size > window else None
 
     def start_writing(self, offset: int, data: memoryview) -> list[Future[None]]:
         return [start(self._send(offset, data))]
@@ -84,6 +86,16 @@ class S3Writer(Writer):
 
     def abandon(self) -> None:
         """Nothing is held on this side."""
+
+    def ticket(self) -> str:
+        return self._upload.id if self._upload else ""
+
+    def leave(self) -> dict[int, str]:
+        return self._upload.tags if self._upload else {}
+
+    def accept(self, receipts: Mapping[int, str]) -> None:
+        if self._upload is not None:
+            self._upload.tags |= receipts
 
 
 def copy(bucket: Bucket, source: str, key: str, lease: Lease) -> None:

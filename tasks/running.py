@@ -21,7 +21,7 @@ RETRY_DELAYS = [5.0, 20.0]
 
 
 class Handle(Generic[R]):
-    """A record that stays in this process. Prefect draws an edge for it, but cannot look inside: it would
+    """A record that Prefect only hands on. It draws an edge for it, but cannot look inside: it would
     take seconds to walk a large index, and could come across a credential."""
 
     def __init__(self, record: R) -> None:
@@ -43,12 +43,15 @@ def state_of(error: ShardflowError) -> State[Any]:
     return (Cancelled if isinstance(error, CancelledError) else Failed)(message=str(error), data=error)
 
 
-def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
+def is_transient(error: object) -> bool:
     """Only storage may do better next time, and only where it has not said otherwise."""
-    error = state.data
     return isinstance(error, StorageError) and not isinstance(
         error.__cause__, PermanentError | PermissionError
     )
+
+
+def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
+    return is_transient(state.data)
 
 
 def as_task(work: Callable[P, R]) -> Callable[P, R]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import synthetic
-from benchmarks.servers import free_port, serving_shardflow
+from benchmarks.servers import free_port, serving_until_interrupted
 from tests.checkpoints import COSMOS, assert_same, read, save_cosmos
 from tests.flows.server import Server, eventually
 from tests.oracles import reference
@@ -98,7 +98,7 @@ def test_a_wheel_serves_a_schedule_that_takes_a_new_checkpoint_once(tmp_path, re
         found = server.query("flow_runs", flows={"name": {"any_": [flow]}}, sort="START_TIME_ASC")
         return [run["state"]["message"] for run in found if run["state_type"] == "COMPLETED"]
 
-    with serving_shardflow([*command, *schedule], tmp_path / "log", environment) as process:
+    with serving_until_interrupted([*command, *schedule], tmp_path / "log", environment) as process:
         assert f"The Prefect UI is at {server.ui}" in (tmp_path / "log").read_text()
         eventually(lambda: "No checkpoints" in ended("sweep"))
         save_cosmos(runs / "step-10" / "model.pt")
@@ -115,7 +115,7 @@ def test_a_wheel_serves_a_schedule_that_takes_a_new_checkpoint_once(tmp_path, re
     assert process.returncode == 0
     assert eventually(lambda: not started & descendants(None), 10)
 
-    with serving_shardflow(command, tmp_path / "log", environment):
+    with serving_until_interrupted(command, tmp_path / "log", environment):
         assert len(ended("convert")) == 1
         assert server.call("GET", "deployments/name/sweep/scheduled")["schedules"] == []
         again = server.call("GET", "deployments/name/audit/scheduled")

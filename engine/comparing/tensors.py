@@ -139,7 +139,7 @@ def measure_pairs(
                 for (number, box), sides in zip(batch, wanted, strict=True):
                     both = [_joined(box, [(p.box, p.unpack(next(read))) for p in side]) for side in sides]
                     dtypes = [tensor.dtype for tensor in pairs[number]]
-                    if equal_too or dtypes[0] != dtypes[1] or differences(*both) is not None:
+                    if equal_too or dtypes[0] != dtypes[1] or differences(both[0], both[1]) is not None:
                         gap = measure(both, dtypes, box, tolerance, slab)
                         with lock:
                             gaps[number] += gap

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -50,3 +51,16 @@ class Blueprint:
             first, last = max(start, self._starts[index]), min(stop, self._starts[index + 1])
             yield self.segments[index], first - self._starts[index], first, last - first
             index += 1
+
+    def crcs_in(self, start: int, stop: int) -> list[str]:
+        """The payloads whose CRC lies there."""
+        return [segment.key for segment, *_ in self.clip(start, stop) if isinstance(segment, PayloadCrc)]
+
+    @functools.cached_property
+    def offsets(self) -> dict[str, int]:
+        """Where each payload starts."""
+        return {
+            s.key: offset
+            for s, offset in zip(self.segments, self._starts, strict=False)
+            if isinstance(s, Payload)
+        }

@@ -31,12 +31,12 @@ def tiles(box: Box, most: int, rows_together: int = 1) -> Iterator[Box]:
         )
 
 
-def _batched(blocks: Iterable[tuple[T, int]], room: int) -> Iterator[list[T]]:
+def batched(blocks: Iterable[tuple[T, int]], room: int, most: int | None = 256) -> Iterator[list[T]]:
     """Small blocks go together, up to `room` of their sizes, so that their reads can."""
     batch: list[T] = []
     used = 0
     for block, size in blocks:
-        if batch and (used + size > room or len(batch) == 256):
+        if batch and (used + size > room or len(batch) == most):
             yield batch
             batch, used = [], 0
         batch.append(block)
@@ -58,4 +58,4 @@ def run_blocks(
         workspace = Workspace(share, device)
         return lambda batch: work(workspace, batch)
 
-    run_workers(share.workers, _batched(blocks, room), hire, report)
+    run_workers(share.workers, batched(blocks, room), hire, report)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from shardflow.chunks import stored_parts
+from shardflow.chunks import stored_part, stored_parts
 from shardflow.index import Rank, Storage, Stored
 from shardflow.storage.checksum import Crc, add_ranges, crc32, mismatch
 from shardflow.storage.folder import File
 from shardflow.wording import Problem
 from shardflow.workspace import Observer, Watch
 
+Sums = dict[tuple[int, str, int], Crc]
+"""As far as they have been read, by rank, key and chunk."""
 _Summed = list[tuple[int, Crc]]
 """Stretches of a file whose CRC is known, by their offset."""
 
@@ -20,31 +22,31 @@ class Ledger:
     """The CRCs of one side's tensors, wherever a container or a manifest has one to hold them against."""
 
     def __init__(self, ranks: Sequence[Rank], checksums: Mapping[File, str]) -> None:
-        self._checksums = checksums
-        self._sums = {
-            (number, key): [
-                (stored, Crc(stored.nbytes) if _is_summed(stored, checksums) else None)
-                for stored in stored_parts(tensor)
-            ]
-            for number, rank in enumerate(ranks)
-            for key, tensor in rank.items()
-        }
+        self._ranks, self._checksums = ranks, checksums
+        self.sums: Sums = {}
 
     def watch(self, rank: int, key: str) -> Watch:
         def observer(chunk: int) -> Observer | None:
-            stored, crc = self._sums[rank, key][chunk]
-            return (
-                None if crc is None else lambda at, data: crc.add(at - stored.offset, len(data), crc32(data))
-            )
+            stored = stored_part(self._ranks[rank][key], chunk)
+            if not _is_summed(stored, self._checksums):
+                return None
+            crc = self.sums.setdefault((rank, key, chunk), Crc(stored.nbytes))
+            return lambda at, data: crc.add(at - stored.offset, len(data), crc32(data))
 
         return observer
+
+    def absorb(self, sums: Sums) -> None:
+        for place, crc in sums.items():
+            self.sums.setdefault(place, Crc(crc.size)).absorb(crc)
 
     def problems(self, buffer: memoryview, alive: Callable[[], None]) -> Iterator[Problem]:
         """Reads whatever the comparison did not: headers, and the rest of a storage behind a view."""
         storages: dict[tuple[File, Storage], tuple[str, _Summed]] = {}
         files: dict[File, _Summed] = defaultdict(list)
-        for (_, key), parts in self._sums.items():
-            for stored, crc in parts:
+        tensors = ((number, *item) for number, rank in enumerate(self._ranks) for item in rank.items())
+        for number, key, tensor in tensors:
+            for chunk, stored in enumerate(stored_parts(tensor)):
+                crc = self.sums.get((number, key, chunk))
                 summed = [(stored.offset, crc)] if crc is not None and crc.complete else []
                 files[stored.file] += summed
                 if storage := _recorded(stored):

@@ -17,14 +17,16 @@ from shardflow.wording import Problem
 
 
 def read_back(
-    folder: Folder, records: Sequence[FileRecord], expected: Arrangement
+    folder: Folder, records: Sequence[FileRecord], expected: Arrangement, lazily: bool = False
 ) -> tuple[Side, dict[str, File], list[Problem]]:
-    """The ranks, the weight files by name, and all that is wrong with their structure."""
+    """The ranks, the weight files by name, and all that is wrong with their structure.
+
+    `lazily` leaves the headers of chunks unread until they are needed."""
     weights = [record for record in records if record.role == "weights"]
     names = [record.name for record in weights]
     files = dict(zip(names, each_file(folder, folder.open, names), strict=True))
     if (metadata := expected.layout.naming.folder + dcp_reader.METADATA) in (r.name for r in records):
-        ranks = [{metadata: _chunked_index(folder, metadata, files)}]
+        ranks = [{metadata: _chunked_index(folder, metadata, files, lazily)}]
     else:
         indexes = dict(zip(names, each_file(folder, _index, list(files.values())), strict=True))
         world = expected.tp * expected.pp
@@ -47,10 +49,10 @@ def _index(file: File) -> Index | str:
         return error.headline
 
 
-def _chunked_index(folder: Folder, metadata: str, files: Mapping[str, File]) -> Index | str:
+def _chunked_index(folder: Folder, metadata: str, files: Mapping[str, File], lazily: bool) -> Index | str:
     try:
         used, index = dcp_reader.read(folder, [metadata], lambda name: files.get(name) or folder.open(name))
-        locate_all(index.values())
+        locate_all(() if lazily else index.values())
     except RequestError as error:
         return "; ".join([error.headline, *error.problems])
     return (

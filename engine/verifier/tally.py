@@ -46,8 +46,9 @@ Differences = dict[tuple[str, int], Difference]
 
 
 class Tally:
+    _lock = threading.Lock()
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self.wrong: Differences = {}
         self.dirty: Differences = {}
         self.source_drift: dict[tuple[str, tuple[int, int]], Difference] = {}
@@ -65,6 +66,15 @@ class Tally:
     ) -> None:
         with self._lock:
             kind[key, rank] = kind[key, rank] + difference if (key, rank) in kind else difference
+
+    def absorb(self, other: Tally) -> None:
+        """What was found in other blocks."""
+        for name, theirs in vars(other).items():
+            for (key, where), difference in theirs.items() if type(theirs) is dict else ():
+                self.add(getattr(self, name), key, where, difference)
+        with self._lock:
+            self.non_finite.update(other.non_finite)
+            self.bytes += other.bytes
 
     def add_checked(self, key: str, size: int, non_finite: int = 0) -> None:
         with self._lock:

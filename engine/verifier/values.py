@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from shardflow.checks import AT_ONCE, Checks
 from shardflow.dtypes import CANONICAL_NAN, DType
 from shardflow.workspace import carrier, torch_dtype
 
@@ -17,44 +18,39 @@ def _as_words(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if any(count * size % 8 for count in offsets) else tensor.view(torch.int64)
 
 
-def differences(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+def differences(left: torch.Tensor, right: torch.Tensor, checks: Checks = AT_ONCE) -> torch.Tensor | None:
     """A mask of the elements that differ, or None where there is none."""
     if left.is_complex():  # 16-byte elements have no integer carrier
-        mask = differences(*(torch.view_as_real(side).view(torch.int64) for side in (left, right)))
+        left, right = (torch.view_as_real(side).view(torch.int64) for side in (left, right))
+        mask = differences(left, right, checks)
         return None if mask is None else mask.any(-1)
     words = _as_words(left), _as_words(right)
     if words[0] is not None and words[1] is not None:
-        return None if torch.equal(words[0], words[1]) else left != right
-    return None if torch.equal(left, right) else left != right
+        return None if checks.equal(words[0], words[1]) else left != right
+    return None if checks.equal(left, right) else left != right
 
 
-def _has_only_finite(values: torch.Tensor) -> bool:
-    """The extremes are thirty times quicker to find than a mask, and a NaN spoils both."""
-    return bool(torch.stack(torch.aminmax(values)).isfinite().all())
-
-
-def count_non_finite(bits: torch.Tensor, dtype: DType) -> int:
+def count_non_finite(bits: torch.Tensor, dtype: DType, checks: Checks) -> int:
     if dtype.name.startswith("complex"):
-        return int((~torch.view_as_real(bits.view(torch_dtype(dtype))).isfinite()).any(-1).sum())
+        pairs = torch.view_as_real(bits.view(torch_dtype(dtype)))
+        return 0 if checks.finite(pairs) else int((~pairs.isfinite()).any(-1).sum())
     if dtype.name.startswith("float8"):
         values = bits.view(torch_dtype(dtype)).to(torch.bfloat16)
     elif dtype.castable:
         values = bits.view(torch_dtype(dtype))
     else:
         return 0
-    return 0 if _has_only_finite(values) else int((~values.isfinite()).sum())
+    return 0 if checks.finite(values) else int((~values.isfinite()).sum())
 
 
-def after_cast(bits: torch.Tensor, source: DType, target: DType) -> torch.Tensor:
+def after_cast(bits: torch.Tensor, source: DType, target: DType, checks: Checks) -> torch.Tensor:
     if source == target:
         return bits
     values = bits.view(torch_dtype(source))
     values = (values.float() if source.name == "float64" else values).to(torch_dtype(target))
     result = values.view(carrier(target))
     return (
-        result
-        if _has_only_finite(values)
-        else torch.where(values.isnan(), CANONICAL_NAN[target.name], result)
+        result if checks.finite(values) else torch.where(values.isnan(), CANONICAL_NAN[target.name], result)
     )
 
 

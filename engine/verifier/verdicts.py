@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -24,6 +24,9 @@ from shardflow.verifier.sides import Side
 from shardflow.verifier.tally import Tally
 from shardflow.wording import Problem
 from shardflow.workspace import choose_device
+
+Walker = Callable[[Walk, Callable[[int], None]], None]
+"""Has a walk done elsewhere, and reports its bytes."""
 
 _DRIFT_ADVICE = "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
 _CHUNK_ADVICE = "What is not sharded must be equal on all ranks. --replicas first takes the first rank's."
@@ -116,6 +119,7 @@ def check_release(
     keymap: KeyMap,
     recipe: Recipe,
     progress: Progress,
+    walker: Walker | None = None,
 ) -> Findings:
     """Raises VerificationError unless every byte of every file is accounted for."""
     headline = f"the output does not match {source.url}"
@@ -130,8 +134,8 @@ def check_release(
         raise VerificationError(headline, problems)
 
     with source.pinned():
-        checksums = {files[record.name]: record.checksum or "" for record in weights}
-        tally, problems = _compare(source, keymap, output, checksums, recipe, progress)
+        walk = full_walk(source, keymap, output, files, weights)
+        tally, problems = walk.tally, _compare(source, keymap, walk, output, recipe, progress, walker)
         if problems:
             raise VerificationError(headline, problems)
     return Findings(
@@ -144,21 +148,35 @@ def check_release(
     )
 
 
+def full_walk(
+    source: Source, keymap: KeyMap, output: Side, files: Mapping[str, File], records: Sequence[FileRecord]
+) -> Walk:
+    original = Side(keymap.source, keymap.ranks)
+    checksums = {files[record.name]: record.checksum or "" for record in records if record.role == "weights"}
+    ledgers = {original: Ledger(original.ranks, source.checksums), output: Ledger(output.ranks, checksums)}
+    return Walk(original, output, keymap.replicas, ledgers, Tally())
+
+
 def _compare(
     source: Source,
     keymap: KeyMap,
+    walk: Walk,
     output: Side,
-    checksums: Mapping[File, str],
     recipe: Recipe,
     progress: Progress,
-) -> tuple[Tally, list[Problem]]:
-    original, tally = Side(keymap.source, keymap.ranks), Tally()
+    walker: Walker | None,
+) -> list[Problem]:
+    original, ledgers, tally = walk.source, walk.ledgers, walk.tally
     locate_all(original.ranks[0].values())
-    ledgers = {original: Ledger(original.ranks, source.checksums), output: Ledger(output.ranks, checksums)}
     total = sum(tensor.nbytes for rank in output.ranks for tensor in rank.values())
-    Walk(original, output, keymap.replicas, ledgers, tally).run(
-        recipe.memory, choose_device(recipe.device), lambda done: progress.advance("verify", done, total)
-    )
+
+    def report(done: int) -> None:
+        progress.advance("verify", done, total)
+
+    if walker is None:
+        walk.run(recipe.memory, choose_device(recipe.device), report)
+    else:
+        walker(walk, report)
 
     def alive() -> None:
         progress.advance("verify", total, total)
@@ -183,7 +201,7 @@ def _compare(
     tally.bytes += sum(len(each.data) for each in keymap.target.constants) * len(output.ranks)
     if tally.bytes != total:
         problems.append(f"compared {tally.bytes} bytes, but the files hold {total}")
-    return tally, problems or list(ledgers[output].problems(buffer, alive))
+    return problems or list(ledgers[output].problems(buffer, alive))
 
 
 def _home(tensor: Tensor) -> str:

@@ -10,7 +10,7 @@ import time
 import httpx
 
 from benchmarks.measuring import SHARDFLOW
-from benchmarks.servers import serving_shardflow
+from benchmarks.servers import serving_until_interrupted
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
@@ -47,7 +47,7 @@ class Server:
 
     @contextlib.contextmanager
     def serving(self, *arguments):
-        with serving_shardflow(
+        with serving_until_interrupted(
             [*SHARDFLOW, "serve", *arguments], self.home / "serve.log", self.environment
         ) as process:
             yield process

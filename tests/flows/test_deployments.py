@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import shardflow
 from benchmarks import synthetic
-from benchmarks.servers import serving_shardflow
+from benchmarks.servers import serving_until_interrupted
 from tests.checkpoints import COSMOS, assert_same, distinct, llama_state, read, save_cosmos, save_llama
 from tests.flows.server import eventually
 from tests.oracles import reference
@@ -132,7 +132,7 @@ def test_the_example_rolls_out_only_forwards(served, tmp_path, out):
     from shardflow.flows.convert import convert
 
     command, log = [sys.executable, ROOT / "deployments" / "rollout.py"], tmp_path / "rollout.log"
-    with serving_shardflow(command, log, served.environment, ready="is being served"):
+    with serving_until_interrupted(command, log, served.environment, ready="is being served"):
         source = save_cosmos(tmp_path / "model.pt")
         convert(str(source), str(out / "step-10"))
         eventually(lambda: f"rolling out {out}/step-10" in log.read_text())

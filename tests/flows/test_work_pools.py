@@ -9,7 +9,7 @@ import kubernetes_validate
 import yaml
 
 import shardflow
-from benchmarks.servers import serving_shardflow
+from benchmarks.servers import serving_until_interrupted
 from shardflow.cli.main import app
 
 FOLDER = Path(__file__).parents[2] / "deployments"
@@ -48,7 +48,7 @@ def test_prefect_yaml_deploys_what_serve_does_and_a_worker_runs_it(server, tmp_p
             server.start("convert/on-demand", source=cosmos, dest=dest, tp=2) for dest in (out, "relative")
         ]
         worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "shardflow"]
-        with serving_shardflow(worker, tmp_path / "worker.log", server.environment, ready="started!"):
+        with serving_until_interrupted(worker, tmp_path / "worker.log", server.environment, ready="started!"):
             assert server.ended(runs[0])["state_type"] == "COMPLETED"
             assert "dest must be absolute" in server.ended(runs[1])["state"]["message"]
         assert shardflow.verify(out, against=cosmos).comparison.tensors == 25

@@ -1,0 +1,1 @@
+"""One plan's windows and their verification, in pieces for other machines."""

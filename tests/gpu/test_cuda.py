@@ -1,0 +1,98 @@
+"""A real GPU against the CPU. These need neither Prefect, s3fs nor conftest.py.
+
+Where TEST_DEVICE is set, as by `make test-gpu`, a missing GPU is a failure and no reason to skip.
+"""
+
+import os
+
+import pytest
+import torch
+
+import shardflow
+from tests.checkpoints import (
+    LLAMA,
+    assert_same,
+    flip_bit,
+    llama_state,
+    read_ranks,
+    save,
+    save_cosmos,
+    save_llama,
+)
+from tests.oracles import reference
+
+DEVICE = os.environ.get("TEST_DEVICE", "cuda")
+pytestmark = pytest.mark.skipif(
+    "TEST_DEVICE" not in os.environ and not torch.cuda.is_available(), reason="no CUDA GPU on this machine"
+)
+WIDE = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 3001}
+
+
+def on_both(source, folder, **options):
+    cpu, gpu = (
+        shardflow.convert(source, folder / name, device=device, **options)
+        for name, device in (("host", "cpu"), ("device", DEVICE))
+    )
+    assert gpu.device.startswith(DEVICE)
+    assert gpu.verification == cpu.verification
+    for file in cpu.files:
+        assert (folder / "device" / file.name).read_bytes() == (folder / "host" / file.name).read_bytes()
+    return gpu
+
+
+@pytest.mark.parametrize("memory", ["8KiB", "256MiB"])
+def test_merging_permuting_and_casting(tmp_path, memory):
+    shardflow.convert(save_cosmos(tmp_path / "model.pt"), tmp_path / "ranks", tp=2, device="cpu")
+    options = {"layout": "cosmos-te", "layout_option": "rope=v1", "dtype": "float16", "replicas": "mean"}
+    on_both(tmp_path / "ranks", tmp_path, tp=4, memory=memory, **options)
+
+
+@pytest.mark.parametrize("layout", ["hf", "vllm", "megatron", "torchtitan"])
+def test_layouts_over_many_windows(tmp_path, layout):
+    on_both(save_llama(tmp_path / "llama", **WIDE), tmp_path, tp=4, layout=layout, memory="16MiB")
+
+
+@pytest.mark.parametrize(("source", "dtype"), [(torch.bfloat16, "float32"), (torch.float16, "bfloat16")])
+def test_casts_of_every_16_bit_pattern(tmp_path, source, dtype):
+    every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(source).view(256, 256)
+    result = on_both(save({"w": every}, tmp_path / "m.pt"), tmp_path, tp=2, split="w:1", dtype=dtype)
+    assert result.verification.non_finite == {"w": int((~every.isfinite()).sum())}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_of_ties_and_subnormals(tmp_path, dtype):
+    values = torch.arange(0, 0x4770_0000, 0x1000, dtype=torch.int32).view(torch.float32)
+    result = on_both(save({"w": values}, tmp_path / "m.pt"), tmp_path, dtype=dtype)
+    assert_same(read_ranks(result), [{"w": values.to(getattr(torch, dtype))}])
+
+
+def test_an_overflow_is_refused(tmp_path):
+    source = save({"w": torch.tensor([1.0, 1e6])}, tmp_path / "m.pt")
+    with pytest.raises(shardflow.RequestError, match=r"w holds 1e\+06, which would overflow float16"):
+        shardflow.convert(source, tmp_path / "out", dtype="float16", device=DEVICE)
+
+
+def test_one_flipped_bit_is_found(tmp_path):
+    source = save_llama(tmp_path / "llama", **WIDE)
+    shardflow.convert(source, tmp_path / "out", tp=2, device="cpu")
+    flip_bit(tmp_path / "out" / "model-tp-1-of-2.safetensors", 5_000_000)
+    with pytest.raises(shardflow.VerificationError, match="differs from the source in 1 element"):
+        shardflow.verify(tmp_path / "out", against=source, device=DEVICE)
+
+
+def test_load_streams_a_rank_onto_the_device(tmp_path):
+    rank = shardflow.load(save_llama(tmp_path, **WIDE), tp=2, rank=1, device=DEVICE, memory="4MiB")
+    assert {tensor.device.type for tensor in rank.values()} == {torch.device(DEVICE).type}
+    expected = reference.split(llama_state(LLAMA | WIDE), 2)[1]
+    assert_same({key: tensor.cpu() for key, tensor in rank.items()}, expected)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only CUDA counts its memory")
+def test_device_memory_stays_inside_the_budget(tmp_path):
+    source = save_llama(tmp_path / "llama", **WIDE)
+    torch.cuda.reset_peak_memory_stats(DEVICE)
+    before = torch.cuda.memory_allocated(DEVICE)
+    shardflow.convert(
+        source, tmp_path / "out", tp=2, layout="meta", dtype="float16", device=DEVICE, memory="8MiB"
+    )
+    assert 0 < torch.cuda.max_memory_allocated(DEVICE) - before <= 8 << 20
