@@ -1,6 +1,7 @@
 """Real servers on the loopback address, for the benchmarks and the tests."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -14,7 +15,10 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks import ray_nodes
 from benchmarks.measuring import SHARDFLOW
+
+_RAY_TOKEN = secrets.token_hex(32)
 
 
 def free_port() -> int:
@@ -127,22 +131,16 @@ def quiet_ray(home: Path) -> dict[str, str]:
     """An environment in which Ray keeps to the loopback address and reports nothing. Without this file,
     it asks the clouds' metadata services where it is running."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    quiet = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return quiet | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _RAY_TOKEN}
 
 
 @contextlib.contextmanager
 def ray_cluster(nodes: Sequence[dict[str, str]]) -> Iterator[tuple[str, list[int]]]:
-    """A node with one CPU for each of these environments. Yields the address, and the nodes' process ids."""
-    port, started = free_port(), []
-    with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:  # short, for Unix sockets
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
-        head.append(f"--ray-client-server-port={free_port()}")
-        for number, environment in enumerate(nodes):
-            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-            command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-            command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-            command += [f"--address=127.0.0.1:{port}"] if number else head
-            settings = quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"} | environment
-            node = serving_until_interrupted(command, Path(home, f"{number}.log"), settings, "will now block")
-            started.append(stack.enter_context(node).pid)
-        yield f"127.0.0.1:{port}", started
+    """A node for each of these environments. Yields the address, and the parent of each node's workers."""
+    with tempfile.TemporaryDirectory() as home:  # short, for Unix sockets
+        command, log = [sys.executable, ray_nodes.__file__, home], Path(home, "log")
+        environment = quiet_ray(Path(home)) | {"NODES": json.dumps(nodes), "PYTHONSAFEPATH": "1"}
+        with serving_until_interrupted(command, log, environment, ray_nodes.READY):
+            address, parents = json.loads(log.read_text().partition(ray_nodes.READY)[2].splitlines()[0])
+            yield address, parents

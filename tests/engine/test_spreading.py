@@ -95,7 +95,7 @@ def test_relative_paths_and_companions(llama, out, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("offset", "words"), [(10_000, "differs from the source"), (-1, "expected checksum")]
+    ("offset", "words"), [(10_000, "differs from the source"), (10, "expected checksum")]
 )
 def test_a_fault_in_the_files_is_found(llama, out, offset, words):
     def tamper(staged):

@@ -16,6 +16,7 @@ from shardflow.budget import Reads
 from shardflow.executor import write_files
 from shardflow.job import Job
 from shardflow.loading import load_tensors
+from shardflow.planner import canonical_tensors
 from shardflow.preflight import plan_release
 from shardflow.storage.local import LocalFolder
 from shardflow.verifier.readback import read_back
@@ -70,7 +71,7 @@ class Rules(TorchDispatchMode):
 
 
 class Unguarded(TorchFunctionMode):
-    """These methods select their tensor's device, which a build without CUDA cannot. Their operators need not."""
+    """These methods select their tensor's device, which a build without CUDA cannot do."""
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         aten, name, keywords = torch.ops.aten, function.__name__, keywords or {}
@@ -141,7 +142,7 @@ def test_all_work_is_on_the_device_with_no_wait_for_each_tensor(planned, fake_cu
         written = rules.kernels
         walk = full_walk(planned.source, keymap, output, opened, files)
         walk.run(1 << 26, CUDA, lambda done: None)
-        loaded = load_tensors(weights[0].tensors, CUDA, 1 << 26, Reads())
+        loaded = load_tensors(canonical_tensors(keymap), CUDA, 1 << 26, Reads())
     tensors = len(keymap.target.weights)
     assert min(written, rules.kernels - written) > tensors
     assert walk.tally.bytes > 0

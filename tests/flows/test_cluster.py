@@ -46,9 +46,9 @@ def driver(s3_server, tmp_path, monkeypatch):
 
 
 def writing_worker(node):
-    """Ray names a worker's process after its task, and a node's processes share its session."""
+    """Ray names a worker's process after its task."""
     listing = subprocess.run(
-        ["ps", "-o", "pid=,args=", "--sid", str(node)], capture_output=True, text=True
+        ["ps", "-o", "pid=,args=", "--ppid", str(node)], capture_output=True, text=True
     ).stdout
     return next((int(line.split()[0]) for line in listing.splitlines() if "ray::write" in line), None)
 
