@@ -14,7 +14,7 @@ import pytest
 import shardflow
 from benchmarks.relay import Relay
 from benchmarks.servers import quiet_ray, ray_cluster
-from tests import buckets
+from tests import buckets, examples
 from tests.checkpoints import save_cosmos, snapshot
 from tests.flows.server import eventually
 
@@ -92,6 +92,13 @@ def test_a_store_that_the_workers_do_not_share_is_refused(server, cluster, cosmo
         assert bucket.contents("out") == {}
     assert "does not share this run's storage" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_example_of_the_docs(server, cluster, bucket, tmp_path):
+    bucket.put("a/model.pt", save_cosmos(tmp_path / "model.pt", n_kv_heads=8).read_bytes())
+    (command,) = (words for words in examples.commands("scaling.md") if words[0] == "shardflow")
+    server.convert(*examples.in_bucket(command[2:-1], bucket), cluster.address)
+    assert len([name for name in bucket.contents("b/tp8") if "_mp_" in name]) == 8
 
 
 def test_a_local_cluster_starts_and_ends_with_the_run(server, cosmos, out):

@@ -1,0 +1,93 @@
+"""The docs' examples run, and their links lead somewhere. tests/flows runs those that need Prefect."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import shardflow
+from shardflow.cli.main import app
+from shardflow.configs import PRESETS, cosmos_model, video2world
+from tests import examples
+from tests.examples import PAGES, ROOT, blocks, commands
+
+AT_HAND = """
+import os, torch, shardflow, torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+model = torch.nn.Linear(2, 2)
+"""
+
+
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory):
+    examples.furnish(folder := tmp_path_factory.mktemp("examples"))
+    return folder
+
+
+@pytest.fixture
+def here(furnished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(furnished, tmp_path / "here"))
+    return tmp_path / "here"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page not in examples.NEEDING_PREFECT]
+)
+def test_the_commands_of_a_page_run_in_order(page, here, bucket, monkeypatch):
+    examples.as_default_store(bucket, here / "model.pt", monkeypatch)
+    for program, *arguments in (words for words in commands(page) if words[0] != "make"):
+        assert program == "shardflow"
+        result = CliRunner().invoke(app, examples.in_bucket(arguments, bucket))
+        assert result.exit_code == 0, f"{arguments}\n{result.output}"
+
+
+def test_the_python_of_every_page_runs(here):
+    code = [block for page in PAGES for block in blocks(page, "python")]
+    assert len(code) >= 4
+    done = subprocess.run([sys.executable, "-c", "\n".join([AT_HAND, *code])], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_make_knows_every_target_that_is_named():
+    text = "".join(path.read_text() for path in PAGES.values())
+    targets = set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M))
+    assert {"demo", "test", "test-gpu"} <= targets
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_the_files_that_are_shown(here):
+    (params,), (excerpt,) = blocks("layouts.md", "json"), blocks("layouts.md", "yaml")
+    assert cosmos_model(json.loads(params), "the docs") == video2world(PRESETS["cosmos-4b"])
+    whole = yaml.safe_load((ROOT / "deployments" / "layouts" / "gpt2.yaml").read_text())
+    assert yaml.safe_load(excerpt)["tensors"].items() <= whole["tensors"].items()
+
+
+def test_every_option_is_in_the_manual():
+    manual = PAGES["commands.md"].read_text()
+    flags = [
+        field.replace("_", "-") for field in shardflow.Recipe.model_fields if field not in ("source", "dest")
+    ]
+    assert [flag for flag in flags if not re.search(f"`--(no-)?{flag}[ `]", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (path or page)
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_architecture_page_names_every_module_of_the_engine():
+    page = PAGES["architecture.md"].read_text()
+    modules = [
+        path.stem + "/" * path.is_dir() for path in (ROOT / "engine").iterdir() if path.suffix in ("", ".py")
+    ]
+    assert sorted(name for name in modules if not name.startswith("__") and f"`{name}`" not in page) == []
