@@ -1,5 +1,7 @@
 """The commands. Each imports the engine only when it runs, so that --help is quick."""
 
+import atexit
+import gc
 from typing import Any
 
 import typer
@@ -39,4 +41,7 @@ app.command(cls=_Command)(service.serve)
 
 
 def main() -> None:
+    # Imports and indexes make many objects and no garbage. Searching them took a quarter of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="shardflow")

@@ -18,6 +18,9 @@ from shardflow.storage.errors import ChangedError
 from shardflow.storage.folder import File, Lease, Range, Stat, WritableFolder, Writer
 from shardflow.storage.local_lease import LocalLease
 
+_LARGEST_WRITE = 512 << 10
+"""A larger one makes Linux look for huge pages to cache it in, which can cost more than the copy."""
+
 
 @contextlib.contextmanager
 def _naming(path: str) -> Iterator[None]:
@@ -87,7 +90,7 @@ class LocalWriter(Writer):
         descriptor, done = self._handle.fileno(), 0
         with _naming(self._path):
             while done < len(data):
-                done += os.pwrite(descriptor, data[done:], offset + done)
+                done += os.pwrite(descriptor, data[done : done + _LARGEST_WRITE], offset + done)
             if hasattr(os, "posix_fadvise"):
                 # On dirty pages this only starts write-back, so the final fsync finds little to do.
                 os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
