@@ -13,7 +13,7 @@ from benchmarks.servers import as_default_prefect, as_default_store, quiet_ray, 
 
 def main() -> None:
     with (
-        benchmark(__doc__, layers=1, rate=20) as (folder, arguments),
+        benchmark(__doc__, layers=1, rate=30) as (folder, arguments),
         as_default_store(folder) as endpoint,
         as_default_prefect(folder),
         contextlib.ExitStack() as stack,
@@ -31,7 +31,9 @@ def main() -> None:
                 address,
                 _,
             ):
-                run = settled(convert(SOURCE, DEST, "--tp=4", f"--cluster={address}"), store)
+                run = settled(
+                    convert(SOURCE, DEST, "--tp=4", "--memory=128MiB", f"--cluster={address}"), store
+                )
             traffic[workers] = [
                 (link.bytes - old) / size for link, old in zip((own, *links), before, strict=True)
             ]

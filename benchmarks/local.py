@@ -23,7 +23,7 @@ BASELINE = [sys.executable, "-m", "benchmarks.baselines"]
 def against_others(source: Path, out: Path, repeats: int) -> None:
     size, ours = source.stat().st_size, convert(source, out, "--tp=4")
     copy: list[object] = ["sh", "-c", 'cp "$1" "$2" && sync', "sh", source, out]
-    write = ["dd", "if=/dev/zero", f"of={out}/zeros", "bs=8M", f"count={size >> 23}", "conv=fsync"]
+    write = ["dd", "if=/dev/zero", f"of={out}/zeros", "bs=512K", f"count={size >> 19}", "conv=fsync"]
     read = ["dd", f"if={source}", "of=/dev/null", "bs=8M"]
     races: dict[str, dict[str, Contender]] = {
         "warm": {COPY: on_disk(copy, [source], out), OURS: on_disk(ours, [source], out)},
