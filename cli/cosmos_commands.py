@@ -10,6 +10,7 @@ from shardflow.cli.commands import run_conversion
 
 _BACKENDS = {"pytorch": "cosmos", "transformer_engine": "cosmos-te"}
 _SIZES = ("4b", "5b", "12b", "13b")
+_NAMED_FREELY = ("cosmos", "cosmos-te", "plain")
 _SUFFIXES = {".pt": "torch", ".safetensors": "safetensors"}
 
 _Checkpoint = Annotated[
@@ -122,15 +123,12 @@ def merge(
             | {"--output_path: expected OUT.pt or OUT.safetensors": suffix in _SUFFIXES}
         )
         from shardflow.api import inspect
-        from shardflow.layouts import LAYOUTS
 
         # Another layout could choose the file's name itself, and so write where the user did not ask.
         layout = inspect(
             checkpoint_path, source_tp=tensor_parallel_size, model=_model(model_size)
         ).source.layout
-        _require(
-            {f"{checkpoint_path} is in {layout}: use `shardflow convert`": not LAYOUTS[layout].naming.single}
-        )
+        _require({f"{checkpoint_path} is in {layout}: use `shardflow convert`": layout in _NAMED_FREELY})
         return {
             "source": checkpoint_path,
             "source_tp": tensor_parallel_size,

@@ -127,7 +127,7 @@ def _form_problems(
     bound: Bound, layout: Layout, form: Form, recipe: Recipe, container: Format | None
 ) -> list[Problem]:
     """What the layout cannot be asked for, whatever the tensors are."""
-    model, choices = bound.identity.model, {**bound.arrangement.layout.options, **layout.options}
+    model, choices = bound.identity.model, layout.options
     problems: list[Problem] = [
         f"--layout-option {key}: expected {either(choices[key])}, found {value!r}"
         if key in choices

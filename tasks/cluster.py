@@ -6,6 +6,8 @@ import contextlib
 import functools
 import logging
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -71,7 +73,8 @@ class RayCrew(contextlib.ExitStack):
         runner = RayTaskRunner(init_kwargs=options)
         runner.logger.setLevel(logging.WARNING)
         try:
-            return self.enter_context(runner)
+            with _keeping_sigterm():
+                return self.enter_context(runner)
         except (OSError, RuntimeError, ValueError) as error:
             cause = one_line(scrub(str(error)), 300)
             raise StorageError(f"cannot reach the Ray cluster at {self._address}: {cause}") from None
@@ -157,6 +160,17 @@ class RayCrew(contextlib.ExitStack):
             context.model_copy(update={"parameters": {}}),  # they would travel too, and hold open files
         ):
             return self._runner.submit(_run_errand.with_options(name=name), {"errand": Handle(errand)})
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray would take it over, and a cancelled run would then count as crashed."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 class _CrashError(Exception):
