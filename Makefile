@@ -17,7 +17,7 @@ serve: install
 	$(BIN)/shardflow serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-consumers: install $(CONSUMERS:%=.consumers/%/.installed)
 	$(BIN)/pytest tests/consumers $(ARGS)

@@ -27,12 +27,9 @@ def main() -> None:
 
         def job(workers: int) -> Run:
             before = [link.bytes for link in (own, *links)]
-            with ray_cluster([{"AWS_ENDPOINT_URL": link.endpoint} for link in links[:workers]]) as (
-                address,
-                _,
-            ):
+            with ray_cluster([{"AWS_ENDPOINT_URL": link.endpoint} for link in links[:workers]]) as ray:
                 run = settled(
-                    convert(SOURCE, DEST, "--tp=4", "--memory=128MiB", f"--cluster={address}"), store
+                    convert(SOURCE, DEST, "--tp=4", "--memory=128MiB", f"--cluster={ray.address}"), store
                 )
             traffic[workers] = [
                 (link.bytes - old) / size for link, old in zip((own, *links), before, strict=True)

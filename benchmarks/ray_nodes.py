@@ -1,6 +1,8 @@
 """Ray nodes of one CPU each on the loopback address, until this process is interrupted.
 
-Usage: NODES='[{"NAME": "value"}, ...]' ray_nodes.py FOLDER    one node for each of these environments
+Usage: NODES='[{"NAME": "value"}, ...]' ray_nodes.py FOLDER CLIENT_PORT
+
+There is one node for each of those environments.
 """
 
 import json
@@ -20,7 +22,15 @@ def main() -> None:
     try:
         for environment in json.loads(os.environ["NODES"]):
             os.environ |= environment
-            head: dict[str, Any] = {} if raylets else {"include_dashboard": False, "temp_dir": sys.argv[1]}
+            head: dict[str, Any] = (
+                {}
+                if raylets
+                else {
+                    "include_dashboard": False,
+                    "temp_dir": sys.argv[1],
+                    "ray_client_server_port": int(sys.argv[2]),
+                }
+            )
             node = cluster.add_node(
                 num_cpus=1, object_store_memory=100 << 20, dashboard_agent_listen_port=0, **head
             )

@@ -13,6 +13,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import ray_nodes
@@ -127,6 +128,14 @@ def _forget(prefix: str) -> None:
         del os.environ[name]
 
 
+@dataclass(frozen=True)
+class Ray:
+    address: str
+    client_address: str
+    parents: list[int]
+    """Of each node's workers, by process id."""
+
+
 def quiet_ray(home: Path) -> dict[str, str]:
     """An environment in which Ray keeps to the loopback address and reports nothing. Without this file,
     it asks the clouds' metadata services where it is running."""
@@ -136,11 +145,12 @@ def quiet_ray(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def ray_cluster(nodes: Sequence[dict[str, str]]) -> Iterator[tuple[str, list[int]]]:
-    """A node for each of these environments. Yields the address, and the parent of each node's workers."""
+def ray_cluster(nodes: Sequence[dict[str, str]]) -> Iterator[Ray]:
+    """A node for each of these environments."""
+    port = free_port()
     with tempfile.TemporaryDirectory() as home:  # short, for Unix sockets
-        command, log = [sys.executable, ray_nodes.__file__, home], Path(home, "log")
+        command, log = [sys.executable, ray_nodes.__file__, home, str(port)], Path(home, "log")
         environment = quiet_ray(Path(home)) | {"NODES": json.dumps(nodes), "PYTHONSAFEPATH": "1"}
         with serving_until_interrupted(command, log, environment, ray_nodes.READY):
             address, parents = json.loads(log.read_text().partition(ray_nodes.READY)[2].splitlines()[0])
-            yield address, parents
+            yield Ray(address, f"ray://127.0.0.1:{port}", parents)

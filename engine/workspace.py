@@ -98,7 +98,7 @@ class Workspace:
         result = work(hopes := Hopes())
         if not hopes.doubts:
             return result
-        self._doubted.tensor.copy_(torch.stack(hopes.doubts).any(), non_blocking=True)
+        self._doubted.tensor.copy_(torch.stack(hopes.doubts).any().to(torch.uint8).view(1), non_blocking=True)
         self._wait()
         return work(AT_ONCE) if self._doubted.bytes[0] else result
 
@@ -149,9 +149,7 @@ class Workspace:
         read_ranges(requests)
         for observer, offset, buffer in observed:
             observer(offset, buffer)
-        arena = self._arena.tensor[start : self._used].to(
-            self.device, non_blocking=True
-        )  # one upload for all
+        arena = self._arena.tensor[start : self._used].to(self.device, non_blocking=True)
         return [
             (arena[place] if isinstance(place, slice) else place.to(self.device, non_blocking=True))
             .view(carrier(stored.dtype))

@@ -32,7 +32,9 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests go to one worker. So do those of a folder that shares a server or a gloo job."""
+    """A file's tests go to one worker. So do those of a folder that shares a server or a gloo job.
+    The slowest go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("flows", "storage"))
     for item in items:
         folder = item.path.parent.name
         item.add_marker(

@@ -30,10 +30,8 @@ def credentials(s3_server, endpoint):
 def cluster(s3_server):
     with contextlib.ExitStack() as stack:
         links = [stack.enter_context(Relay(s3_server.endpoint)) for _ in range(2)]
-        address, nodes = stack.enter_context(
-            ray_cluster([credentials(s3_server, link.endpoint) for link in links])
-        )
-        yield SimpleNamespace(address=address, nodes=nodes, links=links)
+        ray = stack.enter_context(ray_cluster([credentials(s3_server, link.endpoint) for link in links]))
+        yield SimpleNamespace(**vars(ray), links=links)
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +63,7 @@ def test_two_nodes_write_one_machines_bytes_though_a_worker_is_killed(
         options = ["--tp=2", "--memory=32MiB", f"--cluster={cluster.address}", "--json"]
         run = pool.submit(server.convert, url, bucket.url("out"), *options)
         eventually(lambda: "PUT" in victim.methods or run.done(), 120)
-        os.kill(eventually(lambda: writing_worker(cluster.nodes[1]), 10), signal.SIGKILL)
+        os.kill(eventually(lambda: writing_worker(cluster.parents[1]), 10), signal.SIGKILL)
         victim.rate = math.inf
         result = json.loads(run.result().stdout)
 
@@ -97,7 +95,7 @@ def test_a_store_that_the_workers_do_not_share_is_refused(server, cluster, cosmo
 def test_the_example_of_the_docs(server, cluster, bucket, tmp_path):
     bucket.put("a/model.pt", save_cosmos(tmp_path / "model.pt", n_kv_heads=8).read_bytes())
     (command,) = (words for words in examples.commands("scaling.md") if words[0] == "shardflow")
-    server.convert(*examples.in_bucket(command[2:-1], bucket), cluster.address)
+    server.convert(*examples.in_bucket(command[2:-1], bucket), cluster.client_address)
     assert len([name for name in bucket.contents("b/tp8") if "_mp_" in name]) == 8
 
 
