@@ -13,7 +13,7 @@ from benchmarks.servers import as_default_prefect, as_default_store, quiet_ray, 
 
 def main() -> None:
     with (
-        benchmark(__doc__, layers=1, rate=30) as (folder, arguments),
+        benchmark(__doc__, layers=1, rate=24, repeats=1) as (folder, arguments),
         as_default_store(folder) as endpoint,
         as_default_prefect(folder),
         contextlib.ExitStack() as stack,

@@ -55,7 +55,7 @@ def test_the_python_of_every_page_runs(here):
 
 def test_make_knows_every_target_that_is_named():
     text = "".join(path.read_text() for path in PAGES.values())
-    targets = set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M))
+    targets = set(re.findall(r"(?:`|^)make ([a-z0-9-]+)", text, re.M))
     assert {"demo", "test", "test-gpu"} <= targets
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
 

@@ -144,7 +144,10 @@ def test_an_unreachable_server_is_a_clear_error(tmp_path, cosmos, out):
 def test_the_flows_take_the_recipes_fields_with_their_defaults():
     defaults = {name: p.default for name, p in inspect.signature(convert.fn).parameters.items()}
     storage = {"source_option", "dest_option", "source_credentials", "dest_credentials"}
-    assert set(defaults) ^ set(shardflow.Recipe.model_fields) == storage | {"layout_file", "source_layout_file"}
+    assert set(defaults) ^ set(shardflow.Recipe.model_fields) == storage | {
+        "layout_file",
+        "source_layout_file",
+    }
     given = {"source": "a", "dest": "b"}
     assert recipe_of(defaults | given).model_dump() == shardflow.Recipe(**given).model_dump()
     swept = {name: p.default for name, p in inspect.signature(sweep.fn).parameters.items()}
