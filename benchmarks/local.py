@@ -38,13 +38,22 @@ def against_others(source: Path, out: Path, repeats: int) -> None:
             "Writing and syncing": on_disk(write, [], out),
         },
     }
-    runs = interleave(
-        {f"{race}: {name}": c for race, each in races.items() for name, c in each.items()}, repeats
-    )
+    everyone = {f"{race}: {name}": c for race, each in races.items() for name, c in each.items()}
+    runs = interleave(everyone, repeats)
+    closest = {name: c for name, c in everyone.items() if name.startswith(("warm", "cold"))}
+    for name, more in interleave(closest, repeats + 1).items():
+        runs[name] += more
     by_race = {race: {name: runs[f"{race}: {name}"] for name in each} for race, each in races.items()}
-    warm = by_race["warm"][OURS]
+    warm = by_race["warm"][OURS][:repeats]  # the rounds that all ran in
     print_race(f"{size / 1e9:.2f} GB to TP 4, warm", by_race["warm"], 1.4)
     print_race("Cold", by_race["cold"], 1.4)
+    print_table(
+        ["Run by run", "Seconds (GB read from the disk)"],
+        [
+            [name, ", ".join(f"{run.seconds:.1f} ({run.fetched / 1e9:.0f})" for run in runs[name])]
+            for name in closest
+        ],
+    )
     for (name, theirs), most in zip(by_race["script"].items(), (0.4, 1.0), strict=True):
         print_race(
             f"Against a script that writes {theirs[0].written / 1e9:.2f} GB", {name: theirs, OURS: warm}, most

@@ -26,6 +26,8 @@ class Run:
     peak: int
     """Resident bytes."""
     said: str
+    fetched: int
+    """Bytes read from the disk, and not from its cache."""
     written: int = 0
 
 
@@ -37,7 +39,8 @@ def measure(command: Sequence[object], codes: Sequence[int] = (0,)) -> Run:
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in codes or "Traceback" in said:
         raise SystemExit(f"{command} failed:\n{said}")
-    return Run(time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), said)
+    resident = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(time.monotonic() - start, resident, said, usage.ru_inblock * 512)
 
 
 Contender = Callable[[], Run]

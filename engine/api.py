@@ -90,9 +90,9 @@ def load(
     **options: Any,
 ) -> dict[str, torch.Tensor]:
     """One rank's state dict, as `convert` would write it. Reads only what that rank needs; writes nothing."""
+    from shardflow.devices import choose_device
     from shardflow.loading import load_tensors
     from shardflow.verifier.verdicts import check_source
-    from shardflow.workspace import choose_device
 
     _refuse_output_options("load", options)
     recipe = Recipe(source=url, tp=tp, layout=layout, device=device, **options)

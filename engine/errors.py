@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from shardflow.storage.errors import BadUrlError
+from shardflow.storage.errors import BadUrlError, PermanentError
 from shardflow.storage.urls import scrub
 from shardflow.wording import Problem, collapse, printable
 
@@ -62,6 +62,13 @@ class IncompleteError(RequestError):
 
 class NoWeightsError(RequestError):
     """The source holds something else, such as a trainer's state."""
+
+
+def is_transient(error: object) -> bool:
+    """Only storage may do better next time, and only where it has not said otherwise."""
+    return isinstance(error, StorageError) and not isinstance(
+        error.__cause__, PermanentError | PermissionError
+    )
 
 
 @contextlib.contextmanager

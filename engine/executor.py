@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -22,6 +24,7 @@ from shardflow.storage.transfers import StoppedError, finish
 from shardflow.workers import run_workers
 from shardflow.workspace import Buffer, Workspace, carrier
 
+T = TypeVar("T")
 _Job = tuple[Node, int, int]
 """A node, and where in the buffer its bytes start and stop."""
 _LEAST_DIRECT = 32 << 10
@@ -38,7 +41,7 @@ class Output:
         self.payload_crcs = {s.key: Crc(s.size) for s in file.blueprint.segments if isinstance(s, Payload)}
 
 
-def groups(files: Sequence[WeightFile], budget: WriteBudget) -> list[Sequence[WeightFile]]:
+def groups(files: Sequence[T], budget: WriteBudget) -> list[Sequence[T]]:
     """The files of each are written side by side."""
     return [files[start : start + budget.files] for start in range(0, len(files), budget.files)]
 
@@ -104,6 +107,7 @@ def write_windows(
         iter(starts),
         lambda stop: _Worker(outputs, budget, device, starts[0], held, crc_added, stop).write_window,
         report,
+        device,
     )
     return sorted(held)
 
@@ -139,10 +143,10 @@ class _Worker:
         for first in range(start, max(stop for _, _, stop in spans), self._step):
             self._fill(
                 [
-                    job
+                    jobs
                     for output, shift, stop in spans
                     if first < stop
-                    for job in self._jobs(output, shift, first, min(first + self._step, stop))
+                    for jobs in self._stretches(output, shift, first, min(first + self._step, stop))
                 ]
             )
         sums = [list(self._sum_payloads(output, shift, start, stop)) for output, shift, stop in spans]
@@ -160,24 +164,32 @@ class _Worker:
         finish(pending)
         return sum(stop - start for _, _, stop in spans)
 
-    def _jobs(self, output: Output, shift: int, start: int, stop: int) -> Iterator[_Job]:
+    def _stretches(self, output: Output, shift: int, start: int, stop: int) -> Iterator[list[_Job]]:
+        """For each tensor in this part of the file, its whole rows and the broken ones at either end."""
         for segment, inner, offset, length in output.blueprint.clip(start, stop):
             if isinstance(segment, Payload):
-                tensor, place = output.file.tensors[segment.key], offset + shift
+                tensor, place, jobs = output.file.tensors[segment.key], offset + shift, []
                 size = tensor.dtype.size
                 for box in flat_boxes(tensor.shape, inner // size, (inner + length) // size):
                     node = crop(tensor, box)
-                    yield node, place, (place := place + math.prod(node.shape) * size)
+                    jobs.append((node, place, (place := place + math.prod(node.shape) * size)))
+                yield jobs
 
-    def _fill(self, jobs: list[_Job]) -> None:
-        """Whole rows that one file alone wants go straight from the source into its window."""
-        wanted = Counter(node for node, start, stop in jobs if stop - start >= _LEAST_DIRECT)
+    def _fill(self, stretches: list[list[_Job]]) -> None:
+        """What lies in the source as one file alone wants it goes straight into that file's window."""
+        large = [jobs and jobs[-1][2] - jobs[0][1] >= _LEAST_DIRECT for jobs in stretches]
+        wanted = Counter(node for jobs in itertools.compress(stretches, large) for node, _, _ in jobs)
         direct, computed = [], []
-        for node, start, stop in jobs:
-            if stop - start >= _LEAST_DIRECT and wanted[node] == 1 and (stored := as_stored(node)):
-                direct.append((stored.file, stored.offset, self._host.bytes[start:stop]))
+        for jobs, is_large in zip(stretches, large, strict=True):
+            reads = [
+                (stored.file, stored.offset, self._host.bytes[start:stop])
+                for node, start, stop in jobs
+                if is_large and wanted[node] == 1 and (stored := as_stored(node))
+            ]
+            if len(reads) == len(jobs):  # all or none, so that one request can fetch them
+                direct += reads
             else:
-                computed.append((node, start, stop))
+                computed += jobs
         read_ranges(direct)
         if computed:
             with self._workspace.step():

@@ -6,10 +6,10 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardflow.budget import WriteBudget
-from shardflow.cluster.crew import Brief, Crew
+from shardflow.cluster.crew import Crew
 from shardflow.errors import storage_errors
 from shardflow.manifest import FileRecord, Findings, Manifest
 from shardflow.model import Model
@@ -20,6 +20,9 @@ from shardflow.source import Source
 from shardflow.storage.folder import Stat, WritableFolder
 from shardflow.storage.publication import Publication
 from shardflow.targeting import Target
+
+if TYPE_CHECKING:
+    from shardflow.cluster.spreading import Spread
 
 
 class Job(contextlib.ExitStack):
@@ -72,8 +75,8 @@ class Written:
     folder: WritableFolder
     device: str
     warnings: tuple[str, ...]
-    brief: Brief | None = None
-    """What a cluster's workers were told."""
+    spread: Spread | None = None
+    """The cluster that wrote them."""
 
 
 @dataclass(frozen=True)

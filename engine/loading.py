@@ -47,7 +47,7 @@ def load_tensors(
 
         return load_batch
 
-    run_workers(share.workers, _batches(nodes, block), hire, lambda done: None)
+    run_workers(share.workers, _batches(nodes, block), hire, lambda done: None, device)
     return tensors
 
 

@@ -31,8 +31,12 @@ def plan_release(job: Job, source: Source, bound: Bound) -> Planned:
         raise RequestError("the request is not valid", ["dest: required"])
     target = aim(source, bound, recipe)
     plan = make_plan(source, target, recipe)
+    if recipe.cluster and recipe.device.startswith("cuda:"):
+        raise RequestError(
+            f"cannot use --device {recipe.device} on a cluster", advice="Ray picks the GPUs: give cuda."
+        )
     if recipe.device.startswith("cuda") and not recipe.cluster:  # a dry run too should know
-        from shardflow.workspace import choose_device
+        from shardflow.devices import choose_device
 
         choose_device(recipe.device)
     dest, elsewhere = locate_writable(recipe.dest, recipe.dest_option), None

@@ -86,7 +86,9 @@ def _device(value: object) -> str:
 
 
 def _cluster(address: str) -> str:
-    if not re.fullmatch(r"local|auto|(ray://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", address):
+    if not re.fullmatch(r"local|auto|(ray://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", address) or (
+        ":" in address and int(address.rpartition(":")[2]) > 65535
+    ):
         raise ValueError("expected local, auto, HOST:PORT or ray://HOST:PORT")
     return address
 

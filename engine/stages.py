@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from shardflow import reporting
 from shardflow.binding import Bound, bind
+from shardflow.cluster.crew import Crew
 from shardflow.companions import check_archives, compare_companions, copy_companions
 from shardflow.errors import NonFiniteError, RequestError
+from shardflow.head_start import head_start
 from shardflow.identify import identify
 from shardflow.job import Job, Planned, Staged, Survey, Verified, Written
 from shardflow.preflight import first_look, look_under_lease, plan_release
@@ -23,8 +27,12 @@ from shardflow.results import Conversion
 from shardflow.source import Source, locate_source, read_source
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import crc_of
+from shardflow.storage.folder import WritableFolder
 from shardflow.storage.publication import Publication, publishing
 from shardflow.wording import count
+
+if TYPE_CHECKING:
+    from shardflow.cluster.spreading import Spread
 
 
 def run_all(recipe: Recipe, progress: Progress) -> Conversion:
@@ -78,15 +86,12 @@ def verify(job: Job, staged: Staged) -> Verified:
     with job.stage("verify"):
         findings = staged.survey.published.verification if staged.survey.published else None
         if written is not None:
-            from shardflow.cluster.spreading import verify_spread
             from shardflow.verifier.verdicts import check_release
 
             files = [file for file in staged.files if not file.kept]
             with written.publication.explaining(), contextlib.closing(written.folder):
                 compare_companions(staged.survey.copy, written.folder, job.recipe.memory)
-                walker = (
-                    functools.partial(verify_spread, job, written.brief, files) if written.brief else None
-                )
+                walker = functools.partial(written.spread.verify, files) if written.spread else None
                 findings = check_release(
                     written.folder,
                     files,
@@ -123,15 +128,16 @@ def publish(job: Job, verified: Verified) -> Conversion:
 
 
 def _write(job: Job, planned: Planned, found: Survey, publication: Publication) -> Staged:
-    from shardflow.cluster.spreading import muster, write_spread
-    from shardflow.executor import write_files
-    from shardflow.verifier.verdicts import check_source
-    from shardflow.workspace import choose_device
+    plan = planned.plan
+    with head_start([] if job.crew or "torch" in sys.modules else plan.weights):
+        from shardflow.devices import choose_device
+        from shardflow.executor import write_files
+        from shardflow.verifier.verdicts import check_source
 
-    plan, device = planned.plan, choose_device(_own_share(job).device)
+        device = choose_device(_own_share(job).device)
     check_archives(plan.companions)
     staging = publication.stage([*plan.names, plan.manifest])
-    brief, devices = muster(job, planned, staging) if job.crew else (None, str(device))
+    spread = _muster(job, job.crew, planned, staging) if job.crew else None
     check_source(planned.source.url, planned.target.keymap, job.recipe.memory, device)
     for file in found.write:
         staging.put(file.name, file.data)
@@ -143,17 +149,22 @@ def _write(job: Job, planned: Planned, found: Survey, publication: Publication) 
     def report(done: int) -> None:
         job.progress.advance("shard", done, plan.size)
 
-    if brief is None:
-        crcs |= write_files(plan.weights, staging, planned.budget, device, report)
+    if spread:
+        crcs |= spread.write(plan.weights, report)
     else:
-        crcs |= write_spread(job, brief, plan.weights, staging, report)
+        crcs |= write_files(plan.weights, staging, planned.budget, device, report)
     unguarded = (
         f"{planned.dest.url} has no conditional writes, so two runs that start together may both write"
     )
-    written = Written(
-        publication, staging, devices, () if publication.lease.exclusive else (unguarded,), brief
-    )
+    warnings = () if publication.lease.exclusive else (unguarded,)
+    written = Written(publication, staging, spread.devices if spread else str(device), warnings, spread)
     return Staged(planned, found, reporting.file_records(plan, found, crcs), written)
+
+
+def _muster(job: Job, crew: Crew, planned: Planned, staging: WritableFolder) -> Spread:
+    from shardflow.cluster.spreading import muster
+
+    return muster(job, crew, planned, staging)
 
 
 def _own_share(job: Job) -> Recipe:

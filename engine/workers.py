@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from shardflow.devices import current, hand_back
+from shardflow.errors import RequestError
 from shardflow.storage.transfers import stopped_by
 
 Unit = TypeVar("Unit")
@@ -18,6 +20,7 @@ def run_workers(
     units: Iterator[Unit],
     hire: Callable[[threading.Event], Callable[[Unit], int]],
     report: Callable[[int], None],
+    device: torch.device,
 ) -> None:
     """`hire` makes one worker, which does a unit and returns its bytes; `report` gets their running total.
 
@@ -31,15 +34,16 @@ def run_workers(
         nonlocal done
         try:
             torch.set_num_threads(1)  # the workers are the parallelism
-            worker, size = hire(stop), 0
-            while not stop.is_set():
-                with lock:
-                    done += size
-                    unit = next(units, None)
-                if unit is None:
-                    break
-                with stopped_by(stop):
-                    size = worker(unit)
+            with current(device):
+                worker, size = hire(stop), 0
+                while not stop.is_set():
+                    with lock:
+                        done += size
+                        unit = next(units, None)
+                    if unit is None:
+                        break
+                    with stopped_by(stop):
+                        size = worker(unit)
         except BaseException as error:
             failures.append(error)
             stop.set()
@@ -63,6 +67,10 @@ def run_workers(
             finished.wait()
             thread.join()  # one that is still freeing its tensors would abort an interpreter that exits
         torch.set_num_threads(callers_threads)
+    if failures and isinstance(failures[0], torch.OutOfMemoryError):
+        advice = "Give a smaller --memory, or another --device."
+        raise RequestError(f"{device} has no room for the buffers", advice=advice) from failures[0]
     if failures:
         raise failures[0]
+    hand_back(device)
     report(done)

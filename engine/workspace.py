@@ -23,6 +23,7 @@ Observer = Callable[[int, memoryview], None]
 Watch = Callable[[int], Observer | None]
 """Gives the observer for a tensor's chunk, by its number. A tensor in one piece has only chunk 0."""
 
+_ALIGNMENT = 16
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -38,36 +39,22 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        reason = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-        raise RequestError(
-            f"cannot use --device {name}: torch {torch.__version__} {reason}. Use --device cpu"
-        )
-    index = int(name.partition(":")[2] or torch.cuda.current_device())
-    if index >= torch.cuda.device_count():
-        raise RequestError(
-            f"cannot use --device {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}"
-        )
-    return torch.device("cuda", index)
-
-
 class Buffer:
-    """Host memory, seen as a tensor and as bytes. It is pinned where a GPU will copy from it, with that GPU
-    current, as pinning would otherwise start a context on GPU 0."""
+    """Host memory, seen as a tensor and as bytes. It is pinned where a GPU will copy from it."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            self.tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        self.tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         self.bytes = self.tensor.numpy().data
 
 
 class Workspace:
     def __init__(self, share: Share, device: torch.device) -> None:
         self.device = device
-        self._arena = Buffer(share.arena, device)
+        # Pinning takes all of it at once, and a GPU's temporaries lie elsewhere. So there it grows on demand.
+        self._arena, self._most = (
+            Buffer(_ALIGNMENT if device.type == "cuda" else share.arena, device),
+            share.arena,
+        )
         self.scratch = Buffer(share.scratch, torch.device("cpu"))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._doubted = Buffer(1, device)
@@ -126,6 +113,8 @@ class Workspace:
         return self._allocate(math.prod(shape) * dtype.size)[0].view(carrier(dtype)).view(shape)
 
     def _read(self, tensors: Sequence[tuple[Stored, Observer | None]]) -> list[torch.Tensor]:
+        if not self._used and len(self._arena.bytes) < self._most:
+            self._grow(sum(stored.nbytes + _ALIGNMENT for stored, _ in tensors))
         requests: list[tuple[File, int, memoryview]] = []
         observed, loaded, start = [], [], self._used
         for stored, observer in tensors:
@@ -157,12 +146,17 @@ class Workspace:
             for place, stored, layout in loaded
         ]
 
+    def _grow(self, size: int) -> None:
+        """To a power of two, as torch rounds pinned memory up to one anyway."""
+        if size > len(self._arena.bytes):
+            self._arena = Buffer(min(self._most, 1 << (size - 1).bit_length()), self.device)
+
     def _allocate(self, size: int) -> tuple[torch.Tensor, memoryview]:
         start = self._used
         if start + size > len(self._arena.bytes):  # alignment can push a crowd of tiny tensors over the end
             extra = Buffer(size, self.device)
             return extra.tensor, extra.bytes
-        self._used += -(-size // 16) * 16
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
         return self._arena.tensor[start : start + size], self._arena.bytes[start : start + size]
 
     def _gather(

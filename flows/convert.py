@@ -110,8 +110,9 @@ def convert(
     parameters = dict(locals())
     caller = _current_caller()
     recipe = caller.recipe or recipe_of(parameters)
-    crew = RayCrew(recipe.cluster, recipe.device) if recipe.cluster else None
-    job = Job(recipe, Watcher(caller.display, caller.patience), crew)
+    watcher = Watcher(caller.display, caller.patience)
+    crew = RayCrew(recipe.cluster, recipe.device, watcher.note) if recipe.cluster else None
+    job = Job(recipe, watcher, crew)
     try:
         with crew or contextlib.nullcontext(), job:
             staged = shard(job, remap(job, fetch(job)))

@@ -65,6 +65,9 @@ class File(ABC):
     def check_unchanged(self) -> None:
         """Raise ChangedError unless the name still leads to the pinned version."""
 
+    def warm(self, offset: int, size: int) -> None:  # noqa: B027 - only a disk has a cache
+        """These bytes will be read soon."""
+
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Fewer bytes come back only where the file ends."""
         left = max(0, self.size - offset)

@@ -12,7 +12,6 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import PurePosixPath
-from typing import Literal
 
 from shardflow.storage.errors import ChangedError
 from shardflow.storage.folder import File, Lease, Range, Stat, WritableFolder, Writer
@@ -37,9 +36,11 @@ def _stat(result: os.stat_result) -> Stat:
     return Stat(result.st_size, f"mtime:{result.st_mtime_ns}", result.st_mtime)
 
 
-def _open(path: str, mode: Literal["rb", "xb", "r+b"]) -> io.FileIO:
+def _open(path: str, flags: int) -> io.FileIO:
     """A checkpoint of a thousand ranks needs more open files than a process is allowed at first."""
-    handle, (soft, hard) = io.FileIO(path, mode), resource.getrlimit(resource.RLIMIT_NOFILE)
+    mode = "wb" if flags & os.O_WRONLY else "rb"
+    handle = io.FileIO(path, mode, opener=lambda name, _: os.open(name, flags, 0o666))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if handle.fileno() > soft // 2 > 0:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
@@ -50,7 +51,7 @@ class LocalFile(File):
     cheap_gap = 64 << 10
 
     def __init__(self, folder: LocalFolder, name: str) -> None:
-        self._handle = _open(folder.url_of(name), "rb")
+        self._handle = _open(folder.url_of(name), os.O_RDONLY)
         self._pinned = os.fstat(self._handle.fileno())
         super().__init__(folder, name, _stat(self._pinned))
 
@@ -64,6 +65,11 @@ class LocalFile(File):
                         raise ChangedError.at(self.url)
                     offset, buffer = offset + count, buffer[count:]
         return []
+
+    def warm(self, offset: int, size: int) -> None:
+        """By one read, which needs the GIL once. WILLNEED would fill the cache with slower, small pages."""
+        sink = bytearray(min(size, 1 << 20) or 1)
+        os.preadv(self._handle.fileno(), [sink] * -(-size // len(sink)), offset)
 
     def check_unchanged(self) -> None:
         try:
@@ -79,9 +85,10 @@ class LocalFile(File):
 
 class LocalWriter(Writer):
     def __init__(self, path: str, size: int | None) -> None:
-        """Without a size, the file exists."""
+        """Without a size, the file exists. It is never opened for reading too: NFS would then write whole
+        pages back, over the bytes of another machine."""
         self._path = path
-        self._handle = _open(path, "r+b" if size is None else "xb")
+        self._handle = _open(path, os.O_WRONLY | (0 if size is None else os.O_CREAT | os.O_EXCL))
         if size is not None:
             with _naming(path):
                 self._handle.truncate(size)
@@ -91,9 +98,8 @@ class LocalWriter(Writer):
         with _naming(self._path):
             while done < len(data):
                 done += os.pwrite(descriptor, data[done : done + _LARGEST_WRITE], offset + done)
-            if hasattr(os, "posix_fadvise"):
-                # On dirty pages this only starts write-back, so the final fsync finds little to do.
-                os.posix_fadvise(descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+            # On dirty pages this only starts write-back, so the final fsync finds little to do.
+            _uncache(descriptor, offset, done)
         return []
 
     def complete(self) -> None:
@@ -104,10 +110,17 @@ class LocalWriter(Writer):
         with contextlib.suppress(OSError):
             self._handle.close()
 
+
+class _JoinedWriter(LocalWriter):
+    def start_writing(self, offset: int, data: memoryview) -> list[Future[None]]:
+        os.stat(self._path)  # a worker that was given up must not follow the file to its final name
+        return super().start_writing(offset, data)
+
     def leave(self) -> dict[int, str]:
-        """The machine that commits cannot sync this one's cache."""
+        """The machine that commits cannot sync this one's cache, and this one must not verify from it."""
         with _naming(self._path), self._handle:
             os.fsync(self._handle.fileno())
+            _uncache(self._handle.fileno(), 0, 0)
         return {}
 
 
@@ -194,7 +207,7 @@ class LocalFolder(WritableFolder):
         return LocalWriter(self.url_of(name), size)
 
     def join(self, name: str, size: int, window: int, ticket: str) -> Writer:
-        return LocalWriter(self.url_of(name), None)
+        return _JoinedWriter(self.url_of(name), None)
 
     def take(self, staging: WritableFolder, name: str, lease: Lease) -> None:
         lease.check()
@@ -244,6 +257,11 @@ class LocalFolder(WritableFolder):
 def _folders_of(name: str) -> list[str]:
     """Those that a name leads through, the innermost first."""
     return [str(folder) for folder in PurePosixPath(name).parents[:-1]]
+
+
+def _uncache(descriptor: int, offset: int, size: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def _unlink(path: str) -> None:

@@ -4,185 +4,183 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Failed
 
 from shardflow.cluster.crew import Errand
-from shardflow.errors import RequestError, ShardflowError, StorageError
+from shardflow.errors import RequestError, ShardflowError, StorageError, is_transient
 from shardflow.storage.errors import PermanentError
 from shardflow.storage.urls import scrub
-from shardflow.tasks.running import Handle, is_transient
+from shardflow.tasks.ray_connection import connect
+from shardflow.tasks.running import Handle
 from shardflow.wording import one_line
 
 R = TypeVar("R")
+_Resources = Mapping[str, float]
+"""What a node has, by Ray's names."""
+_Options = dict[str, Any]
+"""Ray's options for a task."""
 
 _MOST_CPUS = 4
 """For each errand, which has a few threads of its own."""
 _RETRIES = 5
+_PATIENCE = 120.0
+"""Seconds without a result, after which the run looks at the cluster."""
 _NEEDS = (
     "Each node needs this version of shardflow[ray], and must reach the Prefect server at PREFECT_API_URL."
 )
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""No reports to Ray's makers, and, despite its name, only the loopback address on any system."""
 
 
-@dataclass(frozen=True)
-class _Failed:
-    """An error's cause does not survive pickling, so whether to try again is decided where it arose."""
+class _ErrandError(Exception):
+    """Holds an error and whether it is transient, because its cause does not survive pickling."""
 
-    error: ShardflowError
-    transient: bool
+
+class _CrashError(StorageError):
+    """An errand ended in something else than one of our errors."""
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-def _run_errand(errand: Handle[Errand[Any]]) -> Handle[Any]:
+def _run_errand(errand: Handle[Callable[[], Any]]) -> Any:
     try:
         return Handle(errand.record())
     except ShardflowError as error:
-        return Handle(_Failed(error, is_transient(error)))
+        return Failed(message=str(error), data=_ErrandError(error, is_transient(error)))
+
+
+def slots(nodes: Iterable[_Resources], device: str) -> list[_Options]:
+    """What each of the errands that can run at once reserves. The nodes take turns in the list."""
+    able = [(node["CPU"], 0 if device == "cpu" else node.get("GPU", 0)) for node in nodes]
+    each = max(1, min(_MOST_CPUS, *(int(cpus // (gpus or 1)) for cpus, gpus in able)))
+    by_node = [
+        [{"num_cpus": each, "num_gpus": int(gpus > 0)}] * int(min(cpus // each, gpus or cpus))
+        for cpus, gpus in able
+    ]
+    return [slot for turn in itertools.zip_longest(*by_node) for slot in turn if slot]
 
 
 class RayCrew(contextlib.ExitStack):
     """Connects when it is first needed, so that a dry run or a finished release starts nothing."""
 
-    def __init__(self, address: str, device: str) -> None:
+    def __init__(self, address: str, device: str, note: Callable[[str], None]) -> None:
         super().__init__()
-        self._address, self._device = address, device
+        self._address, self._device, self._note = address, device, note
 
     @functools.cached_property
     def _runner(self) -> Any:
-        for name, value in _LOCAL.items() if self._address == "local" else ():
-            os.environ.setdefault(name, value)
-        try:
-            from prefect_ray import RayTaskRunner
-        except ImportError:
-            advice = "Install shardflow with its extra: pip install '.[ray]' in a clone."
-            raise RequestError("--cluster needs prefect-ray", advice=advice) from None
-        options = {"address": self._address, "log_to_driver": False, "logging_level": logging.ERROR}
-        options |= {"include_dashboard": False} if self._address == "local" else {}
-        runner = RayTaskRunner(init_kwargs=options)
-        runner.logger.setLevel(logging.WARNING)
-        try:
-            with _keeping_sigterm():
-                return self.enter_context(runner)
-        except (OSError, RuntimeError, ValueError) as error:
-            cause = one_line(scrub(str(error)), 300)
-            raise StorageError(f"cannot reach the Ray cluster at {self._address}: {cause}") from None
+        return connect(self._address, self)
 
-    @functools.cached_property
-    def _nodes(self) -> dict[str, dict[str, float]]:
-        """The resources of those that can work."""
+    def _nodes(self, error: type[ShardflowError] = StorageError) -> dict[str, _Resources]:
+        """Those that can work now."""
         assert self._runner is not None
         import ray
 
-        needed = "GPU" if self._device.startswith("cuda") else "CPU"
+        needed = "GPU" if self._device == "cuda" else "CPU"
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
         if nodes := {name: has for name, has in alive.items() if has.get(needed) and has.get("CPU")}:
             return nodes
-        raise RequestError(f"the Ray cluster at {self._address} has no running node with a {needed}")
+        raise error(f"the Ray cluster at {self._address} has no running node with a {needed}")
 
-    @functools.cached_property
-    def _resources(self) -> dict[str, int]:
-        """A GPU is reserved only where every node has one, or the others would get no work."""
-        nodes = self._nodes.values()
-        gpus = int(self._device != "cpu" and all(node.get("GPU") for node in nodes))
-        cpus = min(node["CPU"] // (node["GPU"] if gpus else 1) for node in nodes)
-        return {"num_cpus": int(max(1, min(_MOST_CPUS, cpus))), "num_gpus": gpus}
+    def _slots(self) -> list[_Options]:
+        return slots(self._nodes().values(), self._device)
 
     @property
     def size(self) -> int:
-        cpus, gpus = self._resources["num_cpus"], self._resources["num_gpus"]
-        return sum(
-            int(min(node["CPU"] // cpus, node["GPU"] if gpus else node["CPU"]))
-            for node in self._nodes.values()
-        )
+        return len(self._slots())
 
-    def on_every_machine(self, name: str, errand: Errand[R], alive: Callable[[], None]) -> list[R]:
-        nodes = self._nodes
+    def on_every_machine(self, name: str, errand: Callable[[], R], alive: Callable[[], None]) -> list[R]:
+        nodes = self._nodes(RequestError)
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        places = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]
+        # With any reservation, Ray would wait for a busy node for ever.
+        everywhere = [
+            (errand, {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)})
+            for node in nodes
+        ]
         try:
-            return [result for _, result in self._run(name, [(errand, place) for place in places], alive)]
+            return [result for _, result in self._run(name, everywhere, alive)]
         except _CrashError as crash:
-            raise RequestError(f"a worker cannot start: {crash}", advice=_NEEDS) from None
+            raise RequestError("a worker cannot start", crash.problems, _NEEDS) from None
 
     def run(
         self, name: str, errands: Sequence[Errand[R]], alive: Callable[[], None]
     ) -> Iterator[tuple[int, R]]:
-        try:
-            yield from self._run(name, [(errand, "DEFAULT") for errand in errands], alive)
-        except _CrashError as crash:
-            raise StorageError(f"the cluster could not finish a piece of the work: {crash}") from None
+        placed = [
+            (functools.partial(errand, self._device if slot["num_gpus"] else "cpu"), slot)
+            for errand, slot in zip(errands, itertools.cycle(self._slots()))
+        ]
+        return self._run(name, placed, alive)
 
     def _run(
-        self, name: str, errands: Sequence[tuple[Errand[R], object]], alive: Callable[[], None]
+        self, name: str, errands: Sequence[tuple[Callable[[], R], _Options]], alive: Callable[[], None]
     ) -> Iterator[tuple[int, R]]:
         import ray
 
         pending = {}
         try:
-            for position, (errand, place) in enumerate(errands):
-                future = self._submit(name, errand, place)
+            for position, (errand, options) in enumerate(errands):
+                future = self._submit(name, errand, options)
                 pending[future.wrapped_future] = position, future
+            heard = time.monotonic()
             while pending:
                 alive()
                 for finished in ray.wait(list(pending), timeout=0.2)[0]:
                     position, future = pending.pop(finished)
                     yield position, _result(future)
+                    heard = time.monotonic()
+                if time.monotonic() - heard > _PATIENCE:
+                    self._look_into([errands[position][1] for position, _ in pending.values()])
+                    heard = time.monotonic()
         finally:  # none may still write when the staging folder is removed
             for unwanted in pending:
                 ray.cancel(unwanted, force=True)
             if pending:
                 ray.wait(list(pending), num_returns=len(pending), timeout=10)
 
-    def _submit(self, name: str, errand: Errand[Any], place: object) -> Any:
+    def _look_into(self, waiting: Sequence[_Options]) -> None:
+        """Ray keeps a task that no node can run, in case one joins."""
+        nodes = self._nodes().values()
+        for cpus, gpus in {(options["num_cpus"], options.get("num_gpus", 0)) for options in waiting}:
+            if not any(node["CPU"] >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+                raise StorageError(f"the Ray cluster at {self._address} has lost the nodes for this work")
+        self._note(f"no task has finished for {_PATIENCE:g} s; the cluster may be busy with other work")
+
+    def _submit(self, name: str, errand: Callable[[], Any], options: _Options) -> Any:
         from prefect_ray.context import remote_options
 
         context = TaskRunContext.get()
         assert context is not None
-        # By default Ray would end a GPU's process after each errand, and its plan with it.
-        options = self._resources | {"max_retries": _RETRIES, "max_calls": 0, "scheduling_strategy": place}
         # Without the address of a temporary server, each worker would start its own.
         with (
             temporary_settings(set_defaults={PREFECT_API_URL: str(context.client.api_url)}),
-            remote_options(**options),
+            remote_options(**options, max_retries=_RETRIES),
             context.model_copy(update={"parameters": {}}),  # they would travel too, and hold open files
         ):
             return self._runner.submit(_run_errand.with_options(name=name), {"errand": Handle(errand)})
 
 
-@contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray would take it over, and a cancelled run would then count as crashed."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
-
-
-class _CrashError(Exception):
-    """An errand ended in something else than one of our errors."""
-
-
 def _result(future: Any) -> Any:
+    """What Ray raises, such as a worker's death, may pass. What an errand raised by mistake will not."""
     try:
-        outcome = future.result().record
+        outcome = future.result(raise_on_failure=False)
     except Exception as error:
-        last = scrub(str(getattr(error, "cause", None) or error)).strip()
-        raise _CrashError(one_line(f"{type(error).__name__}: {last}", 400)) from None
-    if isinstance(outcome, _Failed):
-        raise outcome.error from (None if outcome.transient else PermanentError())
-    return outcome
+        raise _crash(error) from None
+    if isinstance(outcome, _ErrandError):
+        ours, transient = outcome.args
+        raise ours from (None if transient else PermanentError())
+    if isinstance(outcome, BaseException):
+        raise _crash(outcome) from PermanentError()
+    return outcome.record
+
+
+def _crash(error: BaseException) -> _CrashError:
+    last = scrub(str(getattr(error, "cause", None) or error)).strip()
+    problem = one_line(f"{type(error).__name__}: {last}", 400)
+    return _CrashError("the cluster could not finish a piece of the work", [problem])

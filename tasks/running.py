@@ -11,8 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.states import Cancelled, Completed, Failed
 
-from shardflow.errors import ShardflowError, StorageError
-from shardflow.storage.errors import PermanentError
+from shardflow.errors import ShardflowError, is_transient
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,13 +40,6 @@ def state_of(error: ShardflowError) -> State[Any]:
     if isinstance(error, BusyError):
         return Completed(name="Skipped", message=str(error), data=error)
     return (Cancelled if isinstance(error, CancelledError) else Failed)(message=str(error), data=error)
-
-
-def is_transient(error: object) -> bool:
-    """Only storage may do better next time, and only where it has not said otherwise."""
-    return isinstance(error, StorageError) and not isinstance(
-        error.__cause__, PermanentError | PermissionError
-    )
 
 
 def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:

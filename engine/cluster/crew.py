@@ -10,8 +10,8 @@ from shardflow.budget import WriteBudget
 from shardflow.recipe import Recipe
 
 R = TypeVar("R")
-Errand = Callable[[], R]
-"""It is pickled, and may be run more than once."""
+Errand = Callable[[str], R]
+"""Is given the device that it may use. It is pickled, and may be run more than once."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Brief:
 
     recipe: Recipe = field(repr=False)
     fingerprint: str
-    version: str
+    build: str
     staging: str
     """The run's hidden folder, by its name."""
     budget: WriteBudget
@@ -33,7 +33,7 @@ class Crew(Protocol):
     def size(self) -> int:
         """How many errands run at once."""
 
-    def on_every_machine(self, name: str, errand: Errand[R], alive: Callable[[], None]) -> list[R]: ...
+    def on_every_machine(self, name: str, errand: Callable[[], R], alive: Callable[[], None]) -> list[R]: ...
 
     def run(
         self, name: str, errands: Sequence[Errand[R]], alive: Callable[[], None]

@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import socket
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 from shardflow import stages
 from shardflow.cluster.crew import Brief
-from shardflow.errors import RequestError, ShardflowError, VerificationError, storage_errors
+from shardflow.devices import choose_device
+from shardflow.errors import (
+    RequestError,
+    ShardflowError,
+    StorageError,
+    VerificationError,
+    is_transient,
+    storage_errors,
+)
 from shardflow.executor import Output, groups, write_windows
 from shardflow.job import Job, Planned
 from shardflow.manifest import FileRecord
 from shardflow.preflight import plan_release
 from shardflow.storage.checksum import Crc
-from shardflow.storage.folder import File, WritableFolder
+from shardflow.storage.folder import WritableFolder
 from shardflow.verifier.comparison import Region
 from shardflow.verifier.ledger import Sums
 from shardflow.verifier.readback import read_back
-from shardflow.verifier.sides import Side
 from shardflow.verifier.tally import Tally
 from shardflow.verifier.verdicts import full_walk
-from shardflow.workspace import choose_device
 
 TOKEN = ".cluster"
 """A file in the staging folder, by which a worker knows that it sees the same one."""
@@ -39,36 +49,55 @@ class Share:
     receipts: dict[int, str]
 
 
+@functools.cache
+def build() -> str:
+    """The version, and a digest of the code: a worker with other tables would verify its own mistakes."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return f"{version('shardflow')} (code {digest.hexdigest()[:12]})"
+
+
 class _Post:
     """A worker's state for one run."""
 
     def __init__(self, brief: Brief) -> None:
         self.job, self.brief = Job(brief.recipe), brief
-        self.written: tuple[Side, dict[str, File]] | None = None
-        host = f"the worker on {socket.gethostname()}"
-        if (own := version("shardflow")) != brief.version:
-            raise RequestError(f"{host} has shardflow {own}, but this machine has {brief.version}")
-        self.device = choose_device(brief.recipe.device)
+        if build() != brief.build:
+            raise RequestError(f"{_host()} has shardflow {build()}, but this machine has {brief.build}")
         with contextlib.ExitStack() as attempt:
             attempt.push(self.job)
-            try:
+            with _sharing():
                 self.planned, self.staging = self._plan()
-            except ShardflowError as error:
-                problems = [error.headline, *error.problems]
-                raise RequestError(f"{host} does not share this run's storage", problems, _UNSHARED) from None
             attempt.pop_all()
 
     def _plan(self) -> tuple[Planned, WritableFolder]:
         source = stages.fetch(self.job)
-        bound = stages.remap(self.job, source)
-        with storage_errors():
-            planned = plan_release(self.job, source, bound)
-            if planned.fingerprint != self.brief.fingerprint:
-                raise RequestError(f"it finds other files at {source.url}, or the store tells no versions")
-            folder = planned.elsewhere or planned.dest
-            if TOKEN not in (staging := folder.child(self.brief.staging)).files():
-                raise RequestError(f"it does not see what this machine writes to {folder.url}")
+        planned = plan_release(self.job, source, stages.remap(self.job, source))
+        if planned.fingerprint != self.brief.fingerprint:
+            raise RequestError(
+                f"it finds other files at {source.url}: they have changed, or the store tells no versions"
+            )
+        folder = planned.elsewhere or planned.dest
+        if TOKEN not in (staging := folder.child(self.brief.staging)).files():
+            raise RequestError(f"it does not see what this machine writes to {folder.url}")
         return planned, staging
+
+
+def _host() -> str:
+    return f"the worker on {socket.gethostname()}"
+
+
+@contextlib.contextmanager
+def _sharing() -> Iterator[None]:
+    try:
+        with storage_errors():
+            yield
+    except ShardflowError as error:
+        problems = [error.headline, *error.problems]
+        if is_transient(error):
+            raise StorageError(f"{_host()} cannot reach this run's storage", problems) from None
+        raise RequestError(f"{_host()} does not share this run's storage", problems, _UNSHARED) from None
 
 
 _posts: dict[str, _Post] = {}
@@ -82,9 +111,10 @@ def _post(brief: Brief) -> _Post:
     return _posts[brief.staging]
 
 
-def report_for_duty(brief: Brief) -> str:
-    """Returns the kind of device that it will use."""
-    return _post(brief).device.type
+def report_for_duty(brief: Brief) -> None:
+    staging = _post(brief).staging
+    with _sharing():
+        staging.put(f"{TOKEN}-{uuid.uuid4().hex}", b"")
 
 
 def write(
@@ -93,38 +123,39 @@ def write(
     tickets: Sequence[str],
     starts: Sequence[int],
     known: Sequence[Mapping[str, int]] | None,
-) -> tuple[list[Share], list[int]]:
-    """Some windows of a group of files. Also returns those that it had to hold back."""
-    post, budget = _post(brief), brief.budget
+    device: str,
+) -> tuple[list[Share], list[int], str]:
+    """Some windows of a group of files. Also returns those that it held back, and its kind of device."""
+    post, budget, chosen = _post(brief), brief.budget, choose_device(device)
     with storage_errors(), contextlib.ExitStack() as cleanup:
         outputs = []
         for number, file in enumerate(groups(post.planned.plan.weights, budget)[group]):
             writer = post.staging.join(file.name, file.blueprint.size, budget.window, tickets[number])
             cleanup.callback(writer.abandon)
             outputs.append(Output(file, writer, known[number] if known else None))
-        held = write_windows(outputs, starts, budget, post.device, lambda done: None)
-        return [
+        held = write_windows(outputs, starts, budget, chosen, lambda done: None)
+        shares = [
             Share(
                 each.crc,
                 {key: crc for key, crc in each.payload_crcs.items() if crc.summed},
                 each.writer.leave(),
             )
             for each in outputs
-        ], held
+        ]
+    return shares, held, chosen.type
 
 
 def verify(
-    brief: Brief, records: Sequence[FileRecord], regions: Sequence[Region]
+    brief: Brief, records: Sequence[FileRecord], regions: Sequence[Region], device: str
 ) -> tuple[Tally, list[Sums]]:
     """What it found, and what it summed of the source and of the output."""
     post = _post(brief)
     source, keymap = post.planned.source, post.planned.target.keymap
-    with storage_errors():
-        if post.written is None:
-            output, files, problems = read_back(post.staging, records, keymap.target, lazily=True)
-            if problems:
-                raise VerificationError(f"the output does not match {source.url}", problems)
-            post.written = output, files
-        walk = full_walk(source, keymap, *post.written, records)
-        walk.run(brief.recipe.memory, post.device, lambda done: None, regions)
+    # On NFS, a file that is left open would keep the staging folder from being removed.
+    with storage_errors(), contextlib.closing(post.staging):
+        output, files, problems = read_back(post.staging, records, keymap.target, lazily=True)
+        if problems:
+            raise VerificationError(f"the output does not match {source.url}", problems)
+        walk = full_walk(source, keymap, output, files, records)
+        walk.run(brief.recipe.memory, choose_device(device), lambda done: None, regions)
     return walk.tally, [ledger.sums for ledger in walk.ledgers.values()]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from importlib.metadata import version
+from dataclasses import dataclass, field, replace
 
 from shardflow.cluster import errands
 from shardflow.cluster.crew import Brief, Crew
@@ -35,115 +34,109 @@ _Windows = tuple[int, Sequence[int]]
 """A group of files, and where its windows start."""
 
 
-def muster(job: Job, planned: Planned, staging: WritableFolder) -> tuple[Brief, str]:
-    """Has every machine find the source and the staging folder. Also returns their devices, in words."""
+def muster(job: Job, crew: Crew, planned: Planned, staging: WritableFolder) -> Spread:
+    """Has every machine find the source, and write to the staging folder."""
     plan, recipe = replace(planned.plan, companions=[]), {**planned.recipe, "companion": []}
     identity = fingerprint(recipe, planned.source, planned.model, planned.target, plan)
-    brief = Brief(
-        _portable(job.recipe), identity, version("shardflow"), staging.url.rpartition("/")[2], planned.budget
-    )
+    name = staging.url.rpartition("/")[2]
+    brief = Brief(_portable(job.recipe), identity, errands.build(), name, planned.budget)
     staging.put(errands.TOKEN, b"")
-    devices = _crew(job).on_every_machine(
+    machines = crew.on_every_machine(
         "join", functools.partial(errands.report_for_duty, brief), lambda: job.progress.advance("join", 0, 0)
     )
-    return brief, ", ".join(f"{kind} on {count(number, 'node')}" for kind, number in Counter(devices).items())
+    return Spread(crew, brief, staging, len(machines))
 
 
-def write_spread(
-    job: Job,
-    brief: Brief,
-    files: Sequence[WeightFile],
-    staging: WritableFolder,
-    report: Callable[[int], None],
-) -> dict[str, int]:
-    """As `write_files`. A second round writes the few windows that had to wait for another errand's sums."""
-    budget, size = brief.budget, _errand_size(job, sum(file.blueprint.size for file in files))
-    first: list[_Windows] = []
-    for number, group in enumerate(groups(files, budget)):
-        starts, step = windows(group, budget), max(1, size // (budget.window * len(group)))
-        first += [(number, starts[at : at + step]) for at in range(0, len(starts), step)]
-    with creating(files, staging, budget) as outputs:
-        by_group = [outputs[at : at + budget.files] for at in range(0, len(outputs), budget.files)]
-        held = _write_round(job, brief, by_group, first, False, report)
-        shares = _crew(job).size
-        second = [(number, starts[n::shares]) for number, starts in held.items() for n in range(shares)]
-        _write_round(job, brief, by_group, [errand for errand in second if errand[1]], True, report)
-    return {output.file.name: output.crc.value for output in outputs}
+@dataclass(frozen=True)
+class Spread:
+    crew: Crew
+    brief: Brief
+    staging: WritableFolder
+    machines: int
+    _kinds: set[str] = field(default_factory=set)
 
+    @property
+    def devices(self) -> str:
+        """Those that have written, in words."""
+        return f"{' and '.join(sorted(self._kinds))} on {count(self.machines, 'node')}"
 
-def _write_round(
-    job: Job,
-    brief: Brief,
-    by_group: Sequence[Sequence[Output]],
-    work: Sequence[_Windows],
-    is_summed: bool,
-    report: Callable[[int], None],
-) -> dict[int, list[int]]:
-    def known(output: Output, starts: Sequence[int]) -> dict[str, int]:
-        keys = (
-            key for start in starts for key in output.blueprint.crcs_in(start, start + brief.budget.window)
-        )
-        return {key: output.payload_crcs[key].value for key in keys}
+    def write(self, files: Sequence[WeightFile], report: Callable[[int], None]) -> dict[str, int]:
+        """As `write_files`. A second round writes the few windows that had to wait for others' sums."""
+        budget, size = self.brief.budget, self._errand_size(sum(file.blueprint.size for file in files))
+        first: list[_Windows] = []
+        for number, group in enumerate(groups(files, budget)):
+            starts, step = windows(group, budget), max(1, size // (budget.window * len(group)))
+            first += [(number, starts[at : at + step]) for at in range(0, len(starts), step)]
+        with creating(files, self.staging, budget) as outputs:
+            held, shares = self._write_round(outputs, first, False, report), self.crew.size
+            second = [(number, starts[n::shares]) for number, starts in held.items() for n in range(shares)]
+            self._write_round(outputs, [errand for errand in second if errand[1]], True, report)
+        return {output.file.name: output.crc.value for output in outputs}
 
-    def alive() -> None:
-        report(sum(output.crc.summed for group in by_group for output in group))
+    def _write_round(
+        self,
+        outputs: Sequence[Output],
+        work: Sequence[_Windows],
+        is_summed: bool,
+        report: Callable[[int], None],
+    ) -> dict[int, list[int]]:
+        by_group, window = groups(outputs, self.brief.budget), self.brief.budget.window
 
-    todo = [
-        functools.partial(
-            errands.write,
-            brief,
-            number,
-            [output.writer.ticket() for output in by_group[number]],
-            starts,
-            [known(output, starts) for output in by_group[number]] if is_summed else None,
-        )
-        for number, starts in work
-    ]
-    held: dict[int, list[int]] = defaultdict(list)
-    for position, (shares, waiting) in _crew(job).run("write", todo, alive):
-        number = work[position][0]
-        held[number] += waiting
-        for output, share in zip(by_group[number], shares, strict=True):
-            output.crc.absorb(share.crc)
-            output.writer.accept(share.receipts)
-            for key, crc in () if is_summed else share.payload_crcs.items():
-                output.payload_crcs[key].absorb(crc)
-    alive()
-    return held
+        def known(output: Output, starts: Sequence[int]) -> dict[str, int]:
+            keys = (key for start in starts for key in output.blueprint.crcs_in(start, start + window))
+            return {key: output.payload_crcs[key].value for key in keys}
 
+        def alive() -> None:
+            report(sum(output.crc.summed for output in outputs))
 
-def verify_spread(
-    job: Job, brief: Brief, records: Sequence[FileRecord], walk: Walk, report: Callable[[int], None]
-) -> None:
-    """As `Walk.run`."""
-    size = _errand_size(job, sum(record.size for record in records))
-    todo = [
-        functools.partial(errands.verify, brief, records, regions)
-        for regions in batched(walk.regions(size // 4), size, most=None)
-    ]
-    for _, (tally, sums) in _crew(job).run("compare", todo, lambda: report(walk.tally.bytes)):
-        walk.tally.absorb(tally)
-        for ledger, summed in zip(walk.ledgers.values(), sums, strict=True):
-            ledger.absorb(summed)
+        todo = [
+            functools.partial(
+                errands.write,
+                self.brief,
+                number,
+                [output.writer.ticket() for output in by_group[number]],
+                starts,
+                [known(output, starts) for output in by_group[number]] if is_summed else None,
+            )
+            for number, starts in work
+        ]
+        held: dict[int, list[int]] = defaultdict(list)
+        for position, (shares, waiting, kind) in self.crew.run("write", todo, alive):
+            number = work[position][0]
+            held[number] += waiting
+            self._kinds.add(kind)
+            for output, share in zip(by_group[number], shares, strict=True):
+                output.crc.absorb(share.crc)
+                output.writer.accept(share.receipts)
+                for key, crc in () if is_summed else share.payload_crcs.items():
+                    output.payload_crcs[key].absorb(crc)
+        alive()
+        return held
 
+    def verify(self, records: Sequence[FileRecord], walk: Walk, report: Callable[[int], None]) -> None:
+        """As `Walk.run`."""
+        size = self._errand_size(sum(record.size for record in records))
+        todo = [
+            functools.partial(errands.verify, self.brief, records, regions)
+            for regions in batched(walk.regions(size // 4), size, most=None)
+        ]
+        for _, (tally, sums) in self.crew.run("compare", todo, lambda: report(walk.tally.bytes)):
+            walk.tally.absorb(tally)
+            for ledger, summed in zip(walk.ledgers.values(), sums, strict=True):
+                ledger.absorb(summed)
 
-def _crew(job: Job) -> Crew:
-    assert job.crew is not None
-    return job.crew
-
-
-def _errand_size(job: Job, total: int) -> int:
-    """Never far below what a worker holds at once."""
-    least = min(_LEAST_ERRAND, job.recipe.memory)
-    return max(least, min(_LARGEST_ERRAND, total // (_crew(job).size * _ERRANDS_EACH)))
+    def _errand_size(self, total: int) -> int:
+        """Never far below what a worker holds at once."""
+        least = min(_LEAST_ERRAND, self.brief.recipe.memory)
+        return max(least, min(_LARGEST_ERRAND, total // (self.crew.size * _ERRANDS_EACH)))
 
 
 def _portable(recipe: Recipe) -> Recipe:
     """With paths that mean the same in any working directory, and without what stays with this machine."""
     named = {"model": set(PRESETS), "layout": set(LAYOUTS), "source_layout": set(LAYOUTS)}
     paths = {
-        field: os.path.join(os.getcwd(), os.path.expanduser(url))
-        for field in ("source", "dest", "staging", *named)
-        if (url := getattr(recipe, field)) and scheme(url) is None and url.lower() not in named.get(field, ())
+        name: os.path.join(os.getcwd(), os.path.expanduser(url))
+        for name in ("source", "dest", "staging", *named)
+        if (url := getattr(recipe, name)) and scheme(url) is None and url.lower() not in named.get(name, ())
     }
-    return recipe.model_copy(update=paths | {"companion": (), "cluster": None})
+    return recipe.model_copy(update=paths | {"companion": (), "cluster": None, "device": "cpu"})

@@ -13,6 +13,7 @@ from shardflow.comparing.measures import Tolerance, is_number
 from shardflow.comparing.mismatches import badness, tensor_mismatch, value_mismatch
 from shardflow.comparing.operands import Operand, align
 from shardflow.comparing.tensors import Pair, Whole, measure_pairs, wholes
+from shardflow.devices import choose_device
 from shardflow.errors import RequestError
 from shardflow.job import Job
 from shardflow.manifest import KeyRecord
@@ -25,7 +26,6 @@ from shardflow.storage.urls import scheme
 from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.sides import Side
 from shardflow.verifier.verdicts import source_faults
-from shardflow.workspace import choose_device
 
 _OPTIONS = {"model", "select", "drop", "rename", "split", "replicate", "device", "memory"}
 _OPTIONS |= {"source_option", "dest_option"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -60,7 +61,7 @@ def measure(
         return quick
     gap = Gap()
     for inner in tiles(whole(tuple(blocks[0].shape)), slab):
-        a, b = (block[tuple(slice(*side) for side in inner)] for block in blocks)
+        a, b = _parts(blocks, inner)
         gap += _measure(a, b, dtypes, _within(box, inner), tolerance)
     return gap
 
@@ -69,21 +70,32 @@ def _quickly(blocks: list[torch.Tensor], dtype: DType, box: Box, slab: int) -> G
     """For the usual case, two steps of one run: the bits decide, and float32 serves for the figures.
 
     None where values are not finite, or so extreme that their squares would not be."""
-    differing, count, figures = None, 0, []
-    for inner in tiles(whole(tuple(blocks[0].shape)), slab):
-        a, b = (block[tuple(slice(*side) for side in inner)] for block in blocks)
-        count += int(torch.count_nonzero(a ^ b))
-        if count and differing is None:
-            differing = Difference.of(a != b, _within(box, inner))
+    slabs, counts, figures = list(tiles(whole(tuple(blocks[0].shape)), slab)), [], []
+    for inner in slabs:
+        a, b = _parts(blocks, inner)
+        counts.append(torch.count_nonzero(a ^ b))
         left, right = (side.view(torch_dtype(dtype)).flatten().float() for side in (a, b))
         delta = left - right
-        figures.append(torch.stack([*torch.aminmax(delta), delta.dot(delta), right.dot(right)]))
-    lowest, highest, distance, norm = torch.stack(figures).double().T
+        figures.append(torch.stack([*torch.aminmax(delta), _squares(delta), _squares(right)]))
+    lowest, highest, distance, norm = torch.stack(figures).cpu().double().T
+    numbers: list[int] = torch.stack(counts).tolist()
     largest, squares = float(torch.maximum(-lowest, highest).max()), float(norm.sum())
-    if not (1e-30 < squares < math.inf and (1e-15 < largest < 1e15 or not count)):
+    if not (1e-30 < squares < math.inf and (1e-15 < largest < 1e15 or not any(numbers))):
         return None
-    differing = differing and Difference(count, differing.first)
+    differing = None
+    if (first := next(itertools.compress(slabs, numbers), None)) is not None:
+        a, b = _parts(blocks, first)
+        differing = Difference(sum(numbers), Difference.of(a != b, _within(box, first)).first)
     return Gap(differing, 0, largest, math.sqrt(distance.sum()), math.sqrt(squares))
+
+
+def _squares(values: torch.Tensor) -> torch.Tensor:
+    """On a GPU, `dot` would keep a workspace of cuBLAS for each stream, outside the budget."""
+    return values.dot(values) if values.is_cpu else values.square().sum()
+
+
+def _parts(blocks: list[torch.Tensor], box: Box) -> list[torch.Tensor]:
+    return [block[tuple(slice(*side) for side in box)] for block in blocks]
 
 
 def _within(box: Box, inner: Box) -> Box:

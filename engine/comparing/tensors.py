@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections import defaultdict
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from shardflow.budget import Reads, for_reading
+from shardflow.checks import Checks
 from shardflow.comparing.measures import WORKING_BYTES, Gap, Tolerance, measure
 from shardflow.comparing.operands import Operand
 from shardflow.dtypes import DType
@@ -108,7 +110,7 @@ def measure_pairs(
     Each side's ledger sees what is read of it."""
     # Half of each share is for temporaries: joined strips, reordered rows and the arithmetic.
     share, block = for_reading(memory // 2, 3, reads)
-    slab = max(1, min(block // WORKING_BYTES, _CACHED_SLAB if device.type == "cpu" else block))
+    slab = max(1, min(block // WORKING_BYTES, _CACHED_SLAB))
     gaps: dict[int, Gap] = defaultdict(Gap)
     unequal: set[_Block] = set()
     lock = threading.Lock()
@@ -125,6 +127,13 @@ def measure_pairs(
                 if (number, box) not in done:
                     yield (number, box), math.prod(extent(box)) * cost(number)
 
+    def unlike(values: dict[_Block, list[torch.Tensor]], checks: Checks) -> list[_Block]:
+        return [
+            (number, box)
+            for (number, box), (a, b) in values.items()
+            if pairs[number][0].dtype != pairs[number][1].dtype or differences(a, b, checks) is not None
+        ]
+
     def run(units: Iterator[tuple[_Block, int]], equal_too: bool, report: Callable[[int], None]) -> None:
         def work(workspace: Workspace, batch: list[_Block]) -> int:
             wanted = [[tensor.pieces(box) for tensor in pairs[number]] for number, box in batch]
@@ -136,14 +145,21 @@ def measure_pairs(
                     for piece in side
                 ]
                 read = iter(workspace.read(requests))
-                for (number, box), sides in zip(batch, wanted, strict=True):
-                    both = [_joined(box, [(p.box, p.unpack(next(read))) for p in side]) for side in sides]
-                    dtypes = [tensor.dtype for tensor in pairs[number]]
-                    if equal_too or dtypes[0] != dtypes[1] or differences(both[0], both[1]) is not None:
-                        gap = measure(both, dtypes, box, tolerance, slab)
-                        with lock:
-                            gaps[number] += gap
-                            unequal.add((number, box))
+                values = {
+                    (number, box): [
+                        _joined(box, [(p.box, p.unpack(next(read))) for p in side]) for side in sides
+                    ]
+                    for (number, box), sides in zip(batch, wanted, strict=True)
+                }
+                for number, box in (
+                    batch if equal_too else workspace.settle(functools.partial(unlike, values))
+                ):
+                    gap = measure(
+                        values[number, box], [each.dtype for each in pairs[number]], box, tolerance, slab
+                    )
+                    with lock:
+                        gaps[number] += gap
+                        unequal.add((number, box))
             return sum(math.prod(extent(box)) * pairs[number][0].dtype.size for number, box in batch)
 
         run_blocks(units, 2 * block, work, share, device, report)

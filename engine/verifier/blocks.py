@@ -58,4 +58,4 @@ def run_blocks(
         workspace = Workspace(share, device)
         return lambda batch: work(workspace, batch)
 
-    run_workers(share.workers, batched(blocks, room), hire, report)
+    run_workers(share.workers, batched(blocks, room), hire, report, device)

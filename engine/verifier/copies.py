@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import torch
 
 from shardflow.budget import Reads, for_reading
+from shardflow.checks import Checks
 from shardflow.chunks import Chunk, Chunked
 from shardflow.index import Box, Rank, Stored, extent, moved
 from shardflow.verifier import values
@@ -46,11 +48,17 @@ def check_chunk_copies(
         ]
         with workspace.step():
             tensors = workspace.read([(view, None) for view in views])
-            for (key, chunk, copy, box), first, other in zip(batch, tensors[::2], tensors[1::2], strict=True):
-                if (mask := values.differences(first, other)) is not None:
-                    gap = values.largest_gap(first, other, mask, copy.dtype)
-                    files = f"{copy.file.name} differs from {chunk.stored.file.name}"
-                    tally.add(tally.chunk_drift, key, files, Difference.of(mask, box, gap))
+            tally.absorb(workspace.settle(functools.partial(_judge, batch, tensors)))
         return 0
 
     run_blocks(blocks(), 2 * block, check, share, device, lambda done: alive())
+
+
+def _judge(batch: list[_Block], tensors: list[torch.Tensor], checks: Checks) -> Tally:
+    tally = Tally()
+    for (key, chunk, copy, box), first, other in zip(batch, tensors[::2], tensors[1::2], strict=True):
+        if (mask := values.differences(first, other, checks)) is not None:
+            gap = values.largest_gap(first, other, mask, copy.dtype)
+            files = f"{copy.file.name} differs from {chunk.stored.file.name}"
+            tally.add(tally.chunk_drift, key, files, Difference.of(mask, box, gap))
+    return tally

@@ -8,6 +8,7 @@ import torch
 
 from shardflow.checksums import checksum_problems, presence_problems
 from shardflow.chunks import locate_all
+from shardflow.devices import choose_device
 from shardflow.errors import RequestError, RottenError, VerificationError
 from shardflow.index import Stored, Tensor
 from shardflow.keymap import KeyMap
@@ -23,7 +24,6 @@ from shardflow.verifier.readback import read_back
 from shardflow.verifier.sides import Side
 from shardflow.verifier.tally import Tally
 from shardflow.wording import Problem
-from shardflow.workspace import choose_device
 
 Walker = Callable[[Walk, Callable[[int], None]], None]
 """Has a walk done elsewhere, and reports its bytes."""
@@ -135,7 +135,7 @@ def check_release(
 
     with source.pinned():
         walk = full_walk(source, keymap, output, files, weights)
-        tally, problems = walk.tally, _compare(source, keymap, walk, output, recipe, progress, walker)
+        tally, problems = walk.tally, _compare(source, keymap, walk, recipe, progress, walker)
         if problems:
             raise VerificationError(headline, problems)
     return Findings(
@@ -161,12 +161,12 @@ def _compare(
     source: Source,
     keymap: KeyMap,
     walk: Walk,
-    output: Side,
     recipe: Recipe,
     progress: Progress,
     walker: Walker | None,
 ) -> list[Problem]:
-    original, ledgers, tally = walk.source, walk.ledgers, walk.tally
+    original, output, ledgers, tally = walk.source, walk.output, walk.ledgers, walk.tally
+    assert output is not None
     locate_all(original.ranks[0].values())
     total = sum(tensor.nbytes for rank in output.ranks for tensor in rank.values())
 

@@ -1,6 +1,10 @@
 """Cutting a run into errands, with a crew that runs them in this process, backwards and twice each."""
 
+import errno
 import pickle
+import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +12,9 @@ import torch
 import shardflow
 from shardflow import stages
 from shardflow.cluster import errands
+from shardflow.errors import is_transient
 from shardflow.job import Job
+from shardflow.storage.local import LocalFolder
 from tests.checkpoints import distinct, flip_bit, llama_state, save, save_llama, snapshot
 
 
@@ -19,14 +25,15 @@ class Crew:
         self.rounds, self.largest = [], 0
 
     def on_every_machine(self, name, errand, alive):
-        return [result for _, result in self.run(name, [errand] * 2, alive)]
+        self.rounds.append((name, 2))
+        return [pickle.loads(pickle.dumps(errand))() for _ in range(2)]
 
     def run(self, name, todo, alive):
         self.rounds.append((name, len(todo)))
         for position in reversed(range(len(todo))):
             alive()
             sent = pickle.dumps(todo[position])
-            returned = [pickle.dumps(pickle.loads(sent)()) for _ in range(2)][1]
+            returned = [pickle.dumps(pickle.loads(sent)("cpu")) for _ in range(2)][1]
             self.largest = max(self.largest, len(sent), len(returned))
             yield position, pickle.loads(returned)
 
@@ -83,10 +90,10 @@ def test_a_tensor_that_spans_errands_gets_its_crc_and_no_weights_travel(tmp_path
 
 def test_relative_paths_and_companions(llama, out, monkeypatch):
     class Elsewhere(Crew):
-        def run(self, *arguments):
+        def on_every_machine(self, *arguments):
             with monkeypatch.context() as patch:
                 patch.chdir("/")
-                return list(super().run(*arguments))
+                return super().on_every_machine(*arguments)
 
     monkeypatch.chdir(llama.parent)
     (llama.parent / "notes.txt").write_text("hello")
@@ -138,10 +145,61 @@ def test_a_worker_that_finds_another_source_is_refused(llama, out):
     assert not out.exists()
 
 
+def test_a_worker_with_other_code_is_refused(llama, out, tmp_path, monkeypatch):
+    root = shutil.copytree(Path(shardflow.__file__).parent, tmp_path / "elsewhere")
+    monkeypatch.setattr(errands, "__file__", str(root / "cluster" / "errands.py"))
+    assert errands.build.__wrapped__() == errands.build()
+
+    class Older(Crew):
+        def on_every_machine(self, *arguments):
+            with (root / "layouts" / "hf.py").open("a") as table:
+                table.write("\n")
+            monkeypatch.setattr(errands, "build", errands.build.__wrapped__)
+            return super().on_every_machine(*arguments)
+
+    with pytest.raises(shardflow.RequestError, match=r"has shardflow \S+ \(code \w+\), but this machine has"):
+        spread(llama, out, Older())
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "error", "words"),
+    [
+        ("open", OSError(errno.EIO, "Input/output error"), shardflow.StorageError, "cannot reach"),
+        ("put", PermissionError(errno.EACCES, "Permission denied"), shardflow.RequestError, "does not share"),
+    ],
+)
+def test_only_a_workers_lasting_fault_ends_the_run(llama, out, method, fault, error, words):
+    class Troubled(Crew):
+        def on_every_machine(self, *arguments):
+            with mock.patch.object(LocalFolder, method, side_effect=fault):
+                return super().on_every_machine(*arguments)
+
+    with pytest.raises(error, match=f"(?s){words} this run's storage.*{fault.strerror}") as caught:
+        spread(llama, out, Troubled())
+    assert is_transient(caught.value) == (error is shardflow.StorageError)
+    assert not out.exists()
+
+
+def test_a_late_worker_cannot_write_into_the_release(tmp_path):
+    staging, dest = LocalFolder(str(tmp_path / "staging")), LocalFolder(str(tmp_path))
+    staging.put("rank", b"good")
+    late = staging.join("rank", 4, 4, "")
+    dest.take(staging, "rank", mock.Mock())
+    with pytest.raises(FileNotFoundError):
+        late.start_writing(0, memoryview(b"late"))
+    late.abandon()
+    assert (tmp_path / "rank").read_bytes() == b"good"
+
+
 def test_what_cannot_be_spread_is_refused(llama, out):
     with pytest.raises(shardflow.RequestError, match=r"(?s)cannot write to memory:.*--staging"):
         spread(llama, "memory://spread/out")
     with pytest.raises(shardflow.RequestError, match=r"needs the flow\nCall shardflow.flows.convert.convert"):
         shardflow.convert(llama, out, cluster="local")
-    with pytest.raises(shardflow.RequestError, match="cluster: expected local, auto, HOST:PORT or ray://"):
-        shardflow.convert(llama, out, cluster="ray://user:secret@head:10001")
+    with pytest.raises(shardflow.RequestError, match="Ray picks the GPUs"):
+        spread(llama, out, device="cuda:1")
+    for address in ("ray://user:secret@head:10001", "head:99999"):
+        with pytest.raises(
+            shardflow.RequestError, match="cluster: expected local, auto, HOST:PORT or ray://"
+        ):
+            shardflow.convert(llama, out, cluster=address)

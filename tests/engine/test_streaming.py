@@ -13,6 +13,7 @@ import shardflow
 from shardflow import budget, stages, workspace
 from shardflow.job import Job
 from shardflow.storage.local import LocalFile
+from shardflow.storage.ranged import requests_for
 from tests.checkpoints import assert_same, distinct, read_ranks, save
 
 STATE = {"rows": distinct("rows", (1024, 512)), "columns": distinct("columns", (1024, 512))}
@@ -48,6 +49,25 @@ def test_sharding_reads_the_source_once_for_all_ranks(tmp_path, out, bytes_read)
         assert SIZE < bytes_read("m.pt") < 1.02 * SIZE
         stages.verify(job, staged)
         assert 2 * SIZE < bytes_read("m.pt") < 2.02 * SIZE
+
+
+def test_a_row_that_a_window_breaks_costs_no_request_of_its_own(tmp_path, out, monkeypatch):
+    source, sizes, honest = (
+        save({"w": distinct("w", (2000, 333))}, tmp_path / "m.pt"),
+        [],
+        LocalFile.start_reading,
+    )
+
+    def counting(self, ranges):
+        sizes.extend(request.stop - request.start for request in requests_for(ranges))
+        return honest(self, ranges)
+
+    with Job(shardflow.Recipe(source=source, dest=out, tp=2, split="w:0", memory="2MiB")) as job:
+        bound = stages.remap(job, found := stages.fetch(job))
+        monkeypatch.setattr(LocalFile, "start_reading", counting)
+        stages.shard(job, found, bound)
+    assert len(sizes) > 6
+    assert min(sizes) > 333 * 4
 
 
 def test_a_dry_run_reads_no_weight_and_knows_every_size(tmp_path, out, bytes_read):

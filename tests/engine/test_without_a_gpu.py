@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import shardflow
 from shardflow import stages, workspace
-from shardflow.budget import Reads
+from shardflow.budget import Reads, Share
+from shardflow.comparing.tensors import measure_pairs
 from shardflow.executor import write_files
 from shardflow.job import Job
 from shardflow.loading import load_tensors
@@ -93,7 +94,7 @@ class Unguarded(TorchFunctionMode):
 def fake_cuda(monkeypatch):
     """A fake tensor raises where devices are mixed, and where the host asks for a value."""
 
-    def in_this_thread(workers, units, hire, report):
+    def in_this_thread(workers, units, hire, report, device):
         report(sum(map(hire(None), units)))
 
     def host_memory(self, size, device):
@@ -150,6 +151,30 @@ def test_all_work_is_on_the_device_with_no_wait_for_each_tensor(planned, fake_cu
     assert 0 < Stream.waits <= 7 < tensors
 
 
+@pytest.mark.parametrize("planned", ["hf"], indirect=True)
+def test_only_what_is_read_is_pinned(planned, fake_cuda):
+    stored = next(iter(planned[0].target.keymap.ranks[0].values()))
+    with fake_cuda():
+        worker = workspace.Workspace(Share(1, 1 << 26, 64), CUDA)
+        arenas = []
+        for _ in range(2):
+            with worker.step():
+                worker.read([(stored, None)] * 3)
+            arenas.append(worker._arena)
+    assert arenas[0] is arenas[1]
+    assert 3 * stored.nbytes <= len(arenas[0].bytes) < 7 * stored.nbytes
+
+
+def test_comparing_equal_checkpoints_takes_no_wait_for_each_tensor(llama, tmp_path, fake_cuda, monkeypatch):
+    def faked(pairs, tolerance, ledgers, reads, memory, device, report):
+        with fake_cuda():
+            return measure_pairs(pairs, tolerance, ledgers, reads, memory, CUDA, report)
+
+    monkeypatch.setattr("shardflow.comparing.findings.measure_pairs", faked)
+    assert shardflow.compare(llama, save_llama(tmp_path / "twin")).equal
+    assert 0 < Stream.waits <= 3
+
+
 @pytest.fixture
 def hoping(monkeypatch):
     def hope():
@@ -178,3 +203,5 @@ def test_deferred_checks_find_an_overflow_and_a_flipped_bit(tmp_path, llama, out
     flip_bit(out / "model-tp-1-of-2.safetensors", 10_000)
     with pytest.raises(shardflow.VerificationError, match="differs from the source in 1 element"):
         shardflow.verify(out, against=llama)
+    (out / "model.shardflow.json").unlink()
+    assert not shardflow.compare(out, llama).equal

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,12 +14,15 @@ import pytest
 
 import shardflow
 from benchmarks.relay import Relay
-from benchmarks.servers import quiet_ray, ray_cluster
+from benchmarks.servers import free_port, quiet_ray, ray_cluster
+from shardflow.tasks import cluster as crews
+from shardflow.tasks.ray_connection import connect
 from tests import buckets, examples
 from tests.checkpoints import save_cosmos, snapshot
 from tests.flows.server import eventually
 
 SHAPE = {"dim": 1024, "head_dim": 128, "n_layers": 6, "ffn_hidden_size": 4096}
+LIST_JOBS = "import ray, sys; ray.init(sys.argv[1]); print(ray._private.state.jobs())"
 
 
 def credentials(s3_server, endpoint):
@@ -61,6 +65,8 @@ def test_two_nodes_write_one_machines_bytes_though_a_worker_is_killed(
     victim.rate = 20e6
     with ThreadPoolExecutor() as pool:
         options = ["--tp=2", "--memory=32MiB", f"--cluster={cluster.address}", "--json"]
+        options.append(f"--dest-option=secret={bucket.server.secret}")
+        options.append(f"--dest-option=key={bucket.server.key}")
         run = pool.submit(server.convert, url, bucket.url("out"), *options)
         eventually(lambda: "PUT" in victim.methods or run.done(), 120)
         os.kill(eventually(lambda: writing_worker(cluster.parents[1]), 10), signal.SIGKILL)
@@ -78,6 +84,9 @@ def test_two_nodes_write_one_machines_bytes_though_a_worker_is_killed(
     assert driver.bytes < size / 50
     assert ("shard", "COMPLETED", 1) in server.latest(5)[1]
     assert bucket.server.secret.encode() not in server.everything_stored()
+    jobs = server.python("-c", LIST_JOBS, cluster.address).stdout
+    assert "'shardflow'" in jobs
+    assert bucket.server.secret not in jobs
 
 
 def test_a_store_that_the_workers_do_not_share_is_refused(server, cluster, cosmos, tmp_path):
@@ -90,6 +99,9 @@ def test_a_store_that_the_workers_do_not_share_is_refused(server, cluster, cosmo
         assert bucket.contents("out") == {}
     assert "does not share this run's storage" in done.stderr
     assert "Traceback" not in done.stderr
+    assert eventually(
+        lambda: [run for run in server.latest(1)[1] if run[0][:4] == "join" and run[1] == "FAILED"]
+    )
 
 
 def test_the_example_of_the_docs(server, cluster, bucket, tmp_path):
@@ -99,8 +111,50 @@ def test_the_example_of_the_docs(server, cluster, bucket, tmp_path):
     assert len([name for name in bucket.contents("b/tp8") if "_mp_" in name]) == 8
 
 
-def test_a_local_cluster_starts_and_ends_with_the_run(server, cosmos, out):
+def test_a_local_cluster_starts_and_ends_with_the_run(server, cosmos, out, monkeypatch):
     alone = shardflow.convert(cosmos, out / "alone", tp=2)
-    result = json.loads(server.convert(cosmos, out / "ray", "--tp=2", "--cluster=local", "--json").stdout)
+    with tempfile.TemporaryDirectory() as folder:  # short, for Unix sockets
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        result = json.loads(server.convert(cosmos, out / "ray", "--tp=2", "--cluster=local", "--json").stdout)
+        logs = os.listdir(f"{folder}/ray/session_latest/logs")
+    # That is the process that would ask the clouds' metadata services.
+    assert "raylet.out" in logs
+    assert "dashboard.log" not in logs
     assert [file["checksum"] for file in result["files"]] == [file.checksum for file in alone.files]
     assert result["device"] == "cpu on 1 node"
+
+
+@pytest.mark.parametrize("scheme", ["", "ray://"])
+def test_an_address_where_nobody_listens(scheme):
+    address = f"{scheme}127.0.0.1:{free_port()}"
+    with pytest.raises(shardflow.StorageError, match=f"Ray cluster at {address}: Connection refused"):
+        connect(address, contextlib.ExitStack())
+
+
+def test_a_process_that_is_on_another_cluster_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    with pytest.raises(shardflow.RequestError, match="already connected to one"):
+        connect(cluster.address, contextlib.ExitStack())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "device", "expected"),
+    [
+        ([{"CPU": 8}, {"CPU": 4}], "auto", [(4, 0)] * 3),
+        ([{"CPU": 4, "GPU": 2}], "auto", [(2, 1)] * 2),
+        ([{"CPU": 4, "GPU": 2}], "cpu", [(4, 0)]),
+        ([{"CPU": 2, "GPU": 8}], "cuda", [(1, 1)] * 2),
+        ([{"CPU": 4}, {"CPU": 96, "GPU": 2}], "auto", [(4, 0), (4, 1), (4, 1)]),
+    ],
+)
+def test_each_gpu_serves_one_task(nodes, device, expected):
+    assert [(slot["num_cpus"], slot["num_gpus"]) for slot in crews.slots(nodes, device)] == expected
+
+
+def test_a_long_wait_is_explained_or_ended(monkeypatch):
+    crew = crews.RayCrew("auto", "auto", (notes := []).append)
+    monkeypatch.setattr(crew, "_nodes", lambda: {"last": {"CPU": 4}})
+    crew._look_into([{"num_cpus": 4, "num_gpus": 0}])
+    assert notes == ["no task has finished for 120 s; the cluster may be busy with other work"]
+    with pytest.raises(shardflow.StorageError, match="has lost the nodes for this work"):
+        crew._look_into([{"num_cpus": 4, "num_gpus": 1}])

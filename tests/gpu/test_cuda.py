@@ -12,6 +12,7 @@ import shardflow
 from tests.checkpoints import (
     LLAMA,
     assert_same,
+    distinct,
     flip_bit,
     llama_state,
     read_ranks,
@@ -66,6 +67,50 @@ def test_rounding_of_ties_and_subnormals(tmp_path, dtype):
     assert_same(read_ranks(result), [{"w": values.to(getattr(torch, dtype))}])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_means_of_copies_that_differ(tmp_path, dtype):
+    for rank in range(3):
+        save({"w": distinct(str(rank), (30_000,), dtype)}, tmp_path / "ranks" / f"m-tp-{rank}-of-3.pt")
+    result = on_both(tmp_path / "ranks", tmp_path, replicate="w", replicas="mean")
+    assert result.verification.differing_replicas == ("w",)
+
+
+def test_every_width_of_element_is_split_and_counted(tmp_path):
+    noise = torch.randint(256, (64, 256), dtype=torch.uint8, generator=torch.manual_seed(0))
+    names = (
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "uint16",
+        "uint32",
+        "uint64",
+        "float64",
+        "complex64",
+        "complex128",
+    )
+    state = {name: noise.clone().view(getattr(torch, name)) for name in names}
+    assert on_both(save(state, tmp_path / "m.pt"), tmp_path, tp=2, split="*:1").verification.non_finite
+
+
+def test_chunks_are_joined_and_cast(tmp_path):
+    source = save_llama(tmp_path / "llama", llama_state(dtype=torch.float64))
+    shardflow.convert(source, tmp_path / "dcp", format="dcp", dp_shard=2, tp=2, device="cpu")
+    on_both(tmp_path / "dcp", tmp_path, format="safetensors", model=source, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("options", [{}, {"atol": 1e-3}])
+def test_compare_finds_what_the_cpu_finds(tmp_path, options):
+    a, b = (
+        save({"same": torch.ones(8), "w": distinct(name, (300, 500))}, tmp_path / f"{name}.pt")
+        for name in "ab"
+    )
+    (cpu,), (gpu,) = (
+        shardflow.compare(a, b, device=device, **options).mismatches for device in ("cpu", DEVICE)
+    )
+    assert gpu.values.model_dump() == cpu.values.model_dump() | {
+        "relative_l2": pytest.approx(cpu.values.relative_l2, rel=1e-4)
+    }
+
+
 def test_an_overflow_is_refused(tmp_path):
     source = save({"w": torch.tensor([1.0, 1e6])}, tmp_path / "m.pt")
     with pytest.raises(shardflow.RequestError, match=r"w holds 1e\+06, which would overflow float16"):
@@ -91,8 +136,9 @@ def test_load_streams_a_rank_onto_the_device(tmp_path):
 def test_device_memory_stays_inside_the_budget(tmp_path):
     source = save_llama(tmp_path / "llama", **WIDE)
     torch.cuda.reset_peak_memory_stats(DEVICE)
-    before = torch.cuda.memory_allocated(DEVICE)
+    before, reserved = torch.cuda.memory_allocated(DEVICE), torch.cuda.memory_reserved(DEVICE)
     shardflow.convert(
         source, tmp_path / "out", tp=2, layout="meta", dtype="float16", device=DEVICE, memory="8MiB"
     )
     assert 0 < torch.cuda.max_memory_allocated(DEVICE) - before <= 8 << 20
+    assert torch.cuda.memory_reserved(DEVICE) <= reserved + (2 << 20)
