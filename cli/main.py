@@ -8,6 +8,8 @@ import typer
 from typer.core import TyperCommand
 
 from shardflow.cli import commands, cosmos_commands, service
+from shardflow.cli.outcome import print_failure
+from shardflow.storage.urls import scrub
 
 
 class _Command(TyperCommand):
@@ -16,8 +18,18 @@ class _Command(TyperCommand):
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if stray := super().parse_args(ctx, args):
-            ctx.fail(f"{len(stray)} more argument(s) than expected. Storage options are written KEY=VALUE.")
+        as_json = "--json" in args
+        try:
+            if stray := super().parse_args(ctx, args):
+                ctx.fail(
+                    f"{len(stray)} more argument(s) than expected. Storage options are written KEY=VALUE."
+                )
+        except Exception as error:
+            if as_json and hasattr(
+                error, "format_message"
+            ):  # Typer does not export its class of usage errors
+                print_failure(scrub(error.format_message()), 2, [])
+            raise
         return stray
 
 

@@ -28,6 +28,10 @@ def _terminate(number: int, frame: FrameType | None) -> None:
     raise _Terminated
 
 
+def print_failure(text: str, code: int, problems: list[str]) -> None:
+    print(json.dumps({"status": "failed", "error": text, "problems": problems, "exit_code": code}, indent=1))
+
+
 @contextlib.contextmanager
 def reporting_failure(as_json: bool, debug: bool) -> Iterator[None]:
     from shardflow.errors import ShardflowError
@@ -37,11 +41,7 @@ def reporting_failure(as_json: bool, debug: bool) -> Iterator[None]:
     def fail(text: str, code: int, problems: list[str]) -> NoReturn:
         print(f"error: {text}", file=sys.stderr)
         if as_json:
-            print(
-                json.dumps(
-                    {"status": "failed", "error": text, "problems": problems, "exit_code": code}, indent=1
-                )
-            )
+            print_failure(text, code, problems)
         raise typer.Exit(code)
 
     before = signal.signal(signal.SIGTERM, _terminate)

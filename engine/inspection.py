@@ -81,11 +81,11 @@ def _inspect(source: Source, recipe: Recipe) -> Inspection:
 
 def _reachable(source: Source, bound: Bound, recipe: Recipe) -> dict[str, tuple[int, ...]]:
     own, model, layouts = bound.arrangement.layout, bound.identity.model, {}
+    request = recipe.model_copy(update={"tp": bound.arrangement.tp if bound.identity.quantised else 1})
     for layout in [
         own,
         *(x for x in LAYOUTS.values() if x is not own and model and model.family in x.families),
     ]:
-        request = recipe.model_copy(update={"tp": bound.arrangement.tp if bound.identity.quantised else 1})
         with contextlib.suppress(RequestError):
             asked = replace(source, stated_target=None if layout is own else layout)
             target = aim(asked, bound, request, "inspect")
@@ -96,4 +96,5 @@ def _reachable(source: Source, bound: Bound, recipe: Recipe) -> dict[str, tuple[
 def _sizes(bound: Bound, arrangement: Arrangement) -> tuple[int, ...]:
     if bound.identity.quantised:
         return (bound.arrangement.tp,)
-    return (1,) if any(row.key in bound.unknown for row in arrangement.rows) else tuple(legal_tp(arrangement))
+    ruled = set(bound.unknown).isdisjoint(row.key for row in arrangement.rows)
+    return tuple(legal_tp(arrangement)) if ruled else (1,)

@@ -63,6 +63,11 @@ class Arrangement:
             return axis.width
         return (row.length or axis.length) // self.tp
 
+    def sharers(self, row: Row, part: str) -> int:
+        """How many neighbouring ranks hold the same share."""
+        axis = self.weights[part].axes[row.axis]
+        return max(1, self.tp // axis.count) if row.repeats and axis.shared else 1
+
     def stored_shape(self, row: Row) -> Shape:
         parts = row.parts[: row.fused]
         shape = list(self.weights[parts[0]].shape)

@@ -66,7 +66,7 @@ def _merged(keymap: KeyMap, row: Row, parts: Sequence[str], ranks: list[Node]) -
         blocks = [_to_canonical(rank[number], row.order_of(number)) for rank in unfused]
         weight = keymap.target.weights[part]
         if row.split is not None:
-            distinct = blocks[:: _sharers(source, row, part)]
+            distinct = blocks[:: source.sharers(row, part)]
             yield narrow(concat(distinct, row.split), row.split, 0, weight.shape[row.split])
         elif keymap.replicas == "mean" and len(blocks) > 1 and weight.dtype.castable:
             yield Mean(tuple(blocks), row.key, weight.shape, weight.dtype)
@@ -80,7 +80,7 @@ def _packed(
     tensors = [canonical[part] for part in parts]
     if row.split is not None and not row.groups:
         tensors = [
-            _block(tensor, row.split, target.share(row, part), rank // _sharers(target, row, part))
+            _block(tensor, row.split, target.share(row, part), rank // target.sharers(row, part))
             for part, tensor in zip(parts, tensors, strict=True)
         ]
     tensors = [_to_stored(tensor, row.order_of(number)) for number, tensor in enumerate(tensors)]
@@ -91,12 +91,6 @@ def _packed(
     ]
     fused = concat([turn for group in zip(*turns, strict=True) for turn in group], row.axis)
     return _block(fused, row.axis, fused.shape[row.axis] // target.tp, rank)
-
-
-def _sharers(arrangement: Arrangement, row: Row, part: str) -> int:
-    """How many neighbouring ranks hold the same block."""
-    axis = arrangement.weights[part].axes[row.axis]
-    return max(1, arrangement.tp // axis.count) if row.repeats and axis.shared else 1
 
 
 def _cut(node: Node, axis: int, lengths: Sequence[int]) -> list[Node]:

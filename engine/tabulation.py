@@ -24,9 +24,7 @@ def table(layout: Layout, model: Model | None, form: Form) -> Iterator[Entry]:
             continue
         first = row.parts[0]
         if row.padding is not None:
-            # Chunks may be uneven, so they need no padding that serves only to even them.
-            tp = 1 if form.chunked and row.padding.multiple == 1 else form.tp
-            row = replace(row, length=row.padding.length(tensors[first][0].length, tp))
+            row = replace(row, length=row.padding.length(tensors[first][0].length, form.tp, form.chunked))
         if "{i}" not in first:
             tied = first == "head" and model.tied
             part, stage = "embedding" if tied else first, 0 if first == "embedding" else form.pp - 1

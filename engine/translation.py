@@ -17,11 +17,11 @@ from shardflow.wording import Problem, either
 
 def without_recomputed(bound: Bound) -> Bound:
     before = bound.arrangement
-    gone = {
-        row.key: row.parts[0]
+    gone = dict.fromkeys(
+        row.key
         for row in before.rows
         if is_extra(row) and any(matches(row.key, glob) for glob in before.layout.recomputed)
-    }
+    )
     if not gone:
         return bound
     rows = tuple(row for row in before.rows if row.key not in gone)
@@ -81,7 +81,7 @@ def _padded_anew(row: Row, bound: Bound, form: Form) -> Row:
     if row.padding is None:
         return row
     rows = bound.arrangement.weights[row.parts[0]].shape[row.axis]
-    return replace(row, length=row.padding.length(rows, 1 if form.chunked else form.tp))
+    return replace(row, length=row.padding.length(rows, form.tp, form.chunked))
 
 
 def _homes(model: Model, layout: Layout, form: Form) -> dict[str, list[Row]]:

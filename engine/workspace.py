@@ -51,10 +51,8 @@ class Workspace:
     def __init__(self, share: Share, device: torch.device) -> None:
         self.device = device
         # Pinning takes all of it at once, and a GPU's temporaries lie elsewhere. So there it grows on demand.
-        self._arena, self._most = (
-            Buffer(_ALIGNMENT if device.type == "cuda" else share.arena, device),
-            share.arena,
-        )
+        self._arena = Buffer(_ALIGNMENT if device.type == "cuda" else share.arena, device)
+        self._most = share.arena
         self.scratch = Buffer(share.scratch, torch.device("cpu"))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._doubted = Buffer(1, device)

@@ -47,8 +47,10 @@ def muster(job: Job, crew: Crew, planned: Planned, staging: WritableFolder) -> S
     return Spread(crew, brief, staging, len(machines))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spread:
+    """A crew that has found the run's storage."""
+
     crew: Crew
     brief: Brief
     staging: WritableFolder

@@ -48,7 +48,10 @@ class Padding:
     trained: bool = False
     """The consumer trains these rows like any other, so a source's need not be zero."""
 
-    def length(self, rows: int, tp: int) -> int:
+    def length(self, rows: int, tp: int, chunked: bool = False) -> int:
+        """Chunks may be uneven, so they need no padding that serves only to even them."""
+        if chunked and self.multiple == 1:
+            return rows
         whole, shares = (-(-rows // step) * step for step in (self.multiple, self.multiple * tp))
         by_rank = self.per_rank == "always" or (self.per_rank == "if uneven" and whole % tp)
         return shares if by_rank else whole

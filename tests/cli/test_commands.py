@@ -69,6 +69,10 @@ def test_json_is_one_object_on_stdout_also_on_failure(cosmos, out):
     assert json.loads(run("verify", out, "--against", cosmos, "--json").stdout)["comparison"]["tensors"] == 25
     failed = json.loads(run("convert", cosmos, out, "--tp", 3, "--json", code=2).stdout)
     assert (failed["status"], failed["exit_code"], len(failed["problems"])) == ("failed", 2, 7)
+    for mistake, words in (("--tq=4", "--tq"), ("stray", "1 more argument")):
+        failed = json.loads(run("convert", cosmos, out, mistake, "--json", code=2).stdout)
+        assert failed["exit_code"] == 2
+        assert words in failed["error"]
 
 
 def test_exit_codes_and_no_traceback_without_debug(cosmos, out, monkeypatch):
