@@ -48,7 +48,7 @@ $(VENV)/.dependencies: pyproject.toml
 # The engine alone, with no Prefect or s3fs. It borrows what $(PYTHON) has, so that the machine's own torch is used.
 $(GPU_VENV)/.dependencies:
 	$(PYTHON) -m venv $(GPU_VENV)
-	$(PYTHON) -c 'import site; print(site.getusersitepackages(), *site.getsitepackages(), sep="\n")' > "$$(echo $(GPU_VENV)/lib/*/site-packages)/borrowed.pth"
+	$(PYTHON) -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' > "$$(echo $(GPU_VENV)/lib/*/site-packages)/borrowed.pth"
 	$(GPU_VENV)/bin/pip install --quiet 'torch>=2.8' einops numpy pydantic pyyaml rich typer zlib-ng pytest safetensors 'setuptools>=77'
 	touch $@
 

@@ -25,9 +25,8 @@ class _Command(TyperCommand):
                     f"{len(stray)} more argument(s) than expected. Storage options are written KEY=VALUE."
                 )
         except Exception as error:
-            if as_json and hasattr(
-                error, "format_message"
-            ):  # Typer does not export its class of usage errors
+            # Typer does not export its class of usage errors.
+            if as_json and hasattr(error, "format_message"):
                 print_failure(scrub(error.format_message()), 2, [])
             raise
         return stray

@@ -26,9 +26,9 @@ def connect(address: str, stack: contextlib.ExitStack) -> Any:
     """A RayTaskRunner that lasts as long as the stack."""
     for name, value in _LOCAL.items() if address == "local" else ():
         os.environ.setdefault(name, value)
+    if address not in ("local", "auto"):
+        _knock(address)
     try:
-        if address not in ("local", "auto"):
-            _knock(address)
         import ray
         from prefect_ray import RayTaskRunner
     except ImportError:
@@ -59,6 +59,8 @@ def _knock(address: str) -> None:
         socket.create_connection((parts.hostname, parts.port or 0), _KNOCK_SECONDS).close()
     except OSError as error:
         raise StorageError(f"cannot reach the Ray cluster at {address}: {error.strerror or error}") from None
+    except UnicodeError:
+        raise RequestError(f"cannot use the Ray cluster at {address}: that is no host's name") from None
 
 
 @contextlib.contextmanager

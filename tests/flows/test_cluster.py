@@ -131,6 +131,11 @@ def test_an_address_where_nobody_listens(scheme):
         connect(address, contextlib.ExitStack())
 
 
+def test_a_malformed_host():
+    with pytest.raises(shardflow.RequestError, match="no host's name"):
+        connect("head..local:6379", contextlib.ExitStack())
+
+
 def test_a_process_that_is_on_another_cluster_is_refused(cluster, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     with pytest.raises(shardflow.RequestError, match="already connected to one"):
