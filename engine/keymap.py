@@ -59,14 +59,14 @@ class Arrangement:
         axis = self.weights[part].axes[row.axis]
         if row.split is None:
             return axis.length
-        if row.repeats and axis.shared and axis.count < self.tp:
+        if self.sharers(row, part) > 1:
             return axis.width
         return (row.length or axis.length) // self.tp
 
     def sharers(self, row: Row, part: str) -> int:
         """How many neighbouring ranks hold the same share."""
         axis = self.weights[part].axes[row.axis]
-        return max(1, self.tp // axis.count) if row.repeats and axis.shared else 1
+        return -(-self.tp // axis.count) if row.repeats and axis.shared else 1
 
     def stored_shape(self, row: Row) -> Shape:
         parts = row.parts[: row.fused]

@@ -9,11 +9,9 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from shardflow import reporting
 from shardflow.binding import Bound, bind
-from shardflow.cluster.crew import Crew
 from shardflow.companions import check_archives, compare_companions, copy_companions
 from shardflow.errors import NonFiniteError, RequestError
 from shardflow.head_start import head_start
@@ -27,12 +25,8 @@ from shardflow.results import Conversion
 from shardflow.source import Source, locate_source, read_source
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import crc_of
-from shardflow.storage.folder import WritableFolder
 from shardflow.storage.publication import Publication, publishing
 from shardflow.wording import count
-
-if TYPE_CHECKING:
-    from shardflow.cluster.spreading import Spread
 
 
 def run_all(recipe: Recipe, progress: Progress) -> Conversion:
@@ -137,7 +131,11 @@ def _write(job: Job, planned: Planned, found: Survey, publication: Publication) 
         device = choose_device(_own_share(job).device)
     check_archives(plan.companions)
     staging = publication.stage([*plan.names, plan.manifest])
-    spread = _muster(job, job.crew, planned, staging) if job.crew else None
+    spread = None
+    if job.crew:
+        from shardflow.cluster.spreading import muster
+
+        spread = muster(job, job.crew, planned, staging)
     check_source(planned.source.url, planned.target.keymap, job.recipe.memory, device)
     for file in found.write:
         staging.put(file.name, file.data)
@@ -159,12 +157,6 @@ def _write(job: Job, planned: Planned, found: Survey, publication: Publication) 
     warnings = () if publication.lease.exclusive else (unguarded,)
     written = Written(publication, staging, spread.devices if spread else str(device), warnings, spread)
     return Staged(planned, found, reporting.file_records(plan, found, crcs), written)
-
-
-def _muster(job: Job, crew: Crew, planned: Planned, staging: WritableFolder) -> Spread:
-    from shardflow.cluster.spreading import muster
-
-    return muster(job, crew, planned, staging)
 
 
 def _own_share(job: Job) -> Recipe:

@@ -96,6 +96,12 @@ def save_ranks(ranks, folder, name="model", clone=True):
     return folder
 
 
+def save_copies(folder, copies):
+    for number, copy in enumerate(copies):
+        save(copy, folder / f"m-tp-{number}-of-{len(copies)}.pt")
+    return folder
+
+
 def read(path):
     if str(path).endswith(".safetensors"):
         return safetensors.torch.load_file(path)

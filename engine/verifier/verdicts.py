@@ -169,12 +169,13 @@ def _compare(
     assert output is not None
     locate_all(original.ranks[0].values())
     total = sum(tensor.nbytes for rank in output.ranks for tensor in rank.values())
+    device = choose_device(recipe.device)
 
     def report(done: int) -> None:
         progress.advance("verify", done, total)
 
     if walker is None:
-        walk.run(recipe.memory, choose_device(recipe.device), report)
+        walk.run(recipe.memory, device, report)
     else:
         walker(walk, report)
 
@@ -182,7 +183,7 @@ def _compare(
         progress.advance("verify", total, total)
 
     buffer = memoryview(bytearray(min(recipe.memory // 4, (32 if source.files[0].remote else 4) << 20)))
-    check_chunk_copies(original.ranks[0], tally, recipe.memory, choose_device(recipe.device), alive)
+    check_chunk_copies(original.ranks[0], tally, recipe.memory, device, alive)
     if rot := list(ledgers[original].problems(buffer, alive)):
         edited = " If it was edited on purpose, remove its manifest." if source.checksums else ""
         raise RottenError(

@@ -25,15 +25,14 @@ class Crew:
         self.rounds, self.largest = [], 0
 
     def on_every_machine(self, name, errand, alive):
-        self.rounds.append((name, 2))
-        return [pickle.loads(pickle.dumps(errand))() for _ in range(2)]
+        return [result for _, result in self.run(name, [errand] * 2, alive, ())]
 
-    def run(self, name, todo, alive):
+    def run(self, name, todo, alive, given=("cpu",)):
         self.rounds.append((name, len(todo)))
         for position in reversed(range(len(todo))):
             alive()
             sent = pickle.dumps(todo[position])
-            returned = [pickle.dumps(pickle.loads(sent)("cpu")) for _ in range(2)][1]
+            returned = [pickle.dumps(pickle.loads(sent)(*given)) for _ in range(2)][1]
             self.largest = max(self.largest, len(sent), len(returned))
             yield position, pickle.loads(returned)
 
@@ -90,10 +89,10 @@ def test_a_tensor_that_spans_errands_gets_its_crc_and_no_weights_travel(tmp_path
 
 def test_relative_paths_and_companions(llama, out, monkeypatch):
     class Elsewhere(Crew):
-        def on_every_machine(self, *arguments):
+        def run(self, *arguments):
             with monkeypatch.context() as patch:
                 patch.chdir("/")
-                return super().on_every_machine(*arguments)
+                return list(super().run(*arguments))
 
     monkeypatch.chdir(llama.parent)
     (llama.parent / "notes.txt").write_text("hello")
@@ -116,8 +115,8 @@ def test_a_fault_in_the_files_is_found(llama, out, offset, words):
 
 def test_a_lost_errand_cannot_pass(llama, out):
     class Forgetful(Crew):
-        def run(self, name, todo, alive):
-            return super().run(name, todo[:-1] if name == "compare" else todo, alive)
+        def run(self, name, todo, *rest):
+            return super().run(name, todo[:-1] if name == "compare" else todo, *rest)
 
     with pytest.raises(shardflow.VerificationError, match=r"compared \d+ bytes, but the files hold"):
         spread(llama, out, Forgetful(), memory="24KiB")

@@ -6,17 +6,11 @@ import pytest
 import torch
 
 import shardflow
-from tests.checkpoints import assert_same, distinct, llama_state, read_ranks, save, save_llama
+from tests.checkpoints import assert_same, distinct, llama_state, read_ranks, save, save_copies, save_llama
 from tests.oracles import reference
 
 NORM = "model.layers.1.input_layernorm.weight"
 NAN, INF = float("nan"), float("inf")
-
-
-def save_copies(folder, copies):
-    for number, copy in enumerate(copies):
-        save(copy, folder / f"m-tp-{number}-of-{len(copies)}.pt")
-    return folder
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from tests.checkpoints import (
     llama_state,
     read_ranks,
     save,
+    save_copies,
     save_cosmos,
     save_llama,
 )
@@ -69,9 +70,8 @@ def test_rounding_of_ties_and_subnormals(tmp_path, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_means_of_copies_that_differ(tmp_path, dtype):
-    for rank in range(3):
-        save({"w": distinct(str(rank), (30_000,), dtype)}, tmp_path / "ranks" / f"m-tp-{rank}-of-3.pt")
-    result = on_both(tmp_path / "ranks", tmp_path, replicate="w", replicas="mean")
+    copies = [{"w": distinct(str(rank), (30_000,), dtype)} for rank in range(3)]
+    result = on_both(save_copies(tmp_path / "ranks", copies), tmp_path, replicate="w", replicas="mean")
     assert result.verification.differing_replicas == ("w",)
 
 
