@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import shardflow
 from tests.oracles import tiny_models
-from tests.oracles.tiny_models import TIED, UNTIED
+from tests.oracles.tiny_configs import TIED, UNTIED
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Tiny models of every family, with the same bytes on any machine and under any version of any library."""
 
+import copy
+import functools
 import hashlib
 import math
 
@@ -7,74 +9,15 @@ import numpy
 import torch
 
 from tests import checkpoints
-
-_SIZES = {
-    "num_hidden_layers": 4,
-    "hidden_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "intermediate_size": 192,
-    "vocab_size": 300,
-    "max_position_embeddings": 256,
-    "hidden_act": "silu",
-    # Neither is any library's default, so one that is lost on the way shows in the logits.
-    "rms_norm_eps": 1e-4,
-    "rope_theta": 50000.0,
-    "tie_word_embeddings": False,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "dtype": "float32",
-}
-_LLAMA3_ROTARY = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-
-
-def _family(name, architecture, **settings):
-    config = {"model_type": name, "architectures": [f"{architecture}ForCausalLM"]} | _SIZES | settings
-    return {name: config, f"{name}_tied": config | {"tie_word_embeddings": True}}
-
-
-CONFIGS = {
-    **_family("llama", "Llama"),
-    **_family("mistral", "Mistral", sliding_window=None),
-    **_family("qwen2", "Qwen2"),
-    **_family("qwen3", "Qwen3", num_attention_heads=8, head_dim=32),
-    **_family("mixtral", "Mixtral", num_local_experts=4, num_experts_per_tok=2),
-    **_family(
-        "qwen3_moe",
-        "Qwen3Moe",
-        head_dim=64,
-        num_experts=4,
-        num_experts_per_tok=2,
-        moe_intermediate_size=48,
-        norm_topk_prob=True,
-    ),
-}
-UNTIED = [name for name in CONFIGS if not name.endswith("_tied")]
-TIED = [f"{name}_tied" for name in UNTIED]
-CONFIGS |= {
-    "llama_biases": CONFIGS["llama"] | {"attention_bias": True, "mlp_bias": True},
-    "llama_attention_bias": CONFIGS["llama"] | {"attention_bias": True},
-    "llama_5_layers": CONFIGS["llama"] | {"num_hidden_layers": 5},
-    "llama_6_heads": CONFIGS["llama"]
-    | {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3},
-    "llama_scaled": CONFIGS["llama"] | {"rope_scaling": _LLAMA3_ROTARY, "max_position_embeddings": 16384},
-    "qwen3_attention_bias": CONFIGS["qwen3"] | {"attention_bias": True},
-    "mixtral_bfloat16": CONFIGS["mixtral"] | {"dtype": "bfloat16"},
-    "qwen3_moe_dense_layer": CONFIGS["qwen3_moe"] | {"mlp_only_layers": [1]},
-}
+from tests.oracles.tiny_configs import CONFIGS, FIRST_FAMILIES
 
 
 def state(name):
     """The tensors under the names of the Hub's checkpoints, with one key for each expert's matrix."""
     config = CONFIGS[name]
     dtype = getattr(torch, config["dtype"])
-    return {key: _values(key, shape).to(dtype) for key, shape in _shapes(config).items()}
+    shapes = _shapes(config) if config["model_type"] in FIRST_FAMILIES else _saved_shapes(name)
+    return {key: _values(key, shape).to(dtype) for key, shape in shapes.items()}
 
 
 def stacked_state(name):
@@ -107,6 +50,20 @@ def _values(key, shape):
     stream = hashlib.shake_128(key.encode()).digest(2 * math.prod(shape))
     integers = numpy.frombuffer(stream, "<i2").astype(numpy.float32)
     return torch.from_numpy(integers).reshape(shape) / 2**18 + ("norm" in key)
+
+
+@functools.cache
+def _saved_shapes(name):
+    """Those that `save_pretrained` would write."""
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = copy.deepcopy(CONFIGS[name])
+    with torch.device("meta"):
+        model_class = getattr(transformers, config["architectures"][0])
+        model = model_class(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))
+    live = {key: value for key, value in model.state_dict().items() if key not in model.all_tied_weights_keys}
+    return {key: tensor.shape for key, tensor in revert_weight_conversion(model, live).items()}
 
 
 def _shapes(config):
