@@ -1,4 +1,6 @@
-"""Load and save checkpoints with torchtitan's own Llama 3 and Qwen3 models, on a CPU, in one process.
+"""Load and save checkpoints with torchtitan's own models, on a CPU, in one process.
+
+The families are Llama 3, Qwen3 with and without experts, DeepSeek-V3 and gpt-oss.
 
 Usage: run_torchtitan.py JOBS.json, where the file holds {"tokens": [5, 17], "jobs": [...]} and a job is
 one of
@@ -7,7 +9,9 @@ one of
     {"do": "save", "config": CONFIG_JSON, "out": DCP_FOLDER, "logits": FILE}
     {"do": "meta_logits", "config": CONFIG_JSON, "model": PTH_FILE, "out": FILE}    (0.2 only)
 
-Only the model's sizes come from Hugging Face's config.json, so a converter is judged by the logits alone.
+A save is of random weights, or of those in its optional "model".
+Only the model's sizes and settings come from Hugging Face's config.json, so a converter is judged by the
+logits alone.
 """
 
 import importlib.metadata
@@ -19,6 +23,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+import torchtitan_kernels
 
 if importlib.metadata.version("torchtitan").startswith("0.2."):
     import torchtitan_from_args as release
@@ -26,28 +31,52 @@ else:
     import torchtitan_from_configs as release
 
 
-def build(config_path):
-    config = json.loads(Path(config_path).read_text())
+def read_config(path):
+    config = json.loads(Path(path).read_text())
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
+        raise ValueError(f"{path}: torchtitan's Qwen3 has experts in every layer or in none")
+    return config
+
+
+def build(config):
     model = release.build(config, rotary_scaling(config))
-    # Whatever a load leaves untouched shows in the logits.
-    for parameter in model.parameters():
-        parameter.fill_(math.nan)
+    # Whatever a load leaves untouched stays NaN.
+    for tensor in tensors(model).values():
+        tensor.fill_(math.nan)
     return model.eval()
 
 
 def rotary_scaling(config):
-    """Llama 3's settings under torchtitan's names, or none."""
+    """Llama 3's or YaRN's settings under the names of torchtitan 0.3, or none."""
     if not (scaling := config.get("rope_scaling")):
         return {}
+    if scaling.get("rope_type", scaling.get("type")) == "yarn":
+        return {
+            "scaling": "yarn",
+            "rope_factor": scaling["factor"],
+            "original_seq_len": scaling["original_max_position_embeddings"],
+            "beta_fast": scaling.get("beta_fast", 32),
+            "beta_slow": scaling.get("beta_slow", 1),
+            "truncate": scaling.get("truncate", True),
+        }
     shared = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    return {"scaling_factor": scaling["factor"]} | {key: scaling[key] for key in shared}
+    return {"scaling": "llama", "scaling_factor": scaling["factor"]} | {key: scaling[key] for key in shared}
 
 
-def randomize(model):
+def tensors(model):
+    """The parameters, and the only buffers that are saved: the biases that balance the experts' load."""
+    biases = {name: buffer for name, buffer in model.named_buffers() if "expert_bias" in name}
+    return dict(model.named_parameters()) | biases
+
+
+def randomize(model, config):
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator) + ("norm" in name))
+    for name, tensor in tensors(model).items():
+        tensor.copy_(0.1 * torch.randn(tensor.shape, generator=generator) + ("norm" in name))
+        # Among these families, transformers has such a bias only in DeepSeek-V3.
+        if "expert_bias" in name and config["model_type"] != "deepseek_v3":
+            tensor.zero_()
 
 
 def load(model, folder):
@@ -58,6 +87,9 @@ def load(model, folder):
         raise ValueError(f"{folder} has {sorted(unread)} in excess")
     dcp.load(state, checkpoint_id=folder)
     wrapper.load_state_dict(state)
+    # A NaN in an expert that no token chose, or in a router's bias, would not reach the logits.
+    if unset := [name for name, tensor in tensors(model).items() if tensor.isnan().any()]:
+        raise ValueError(f"{folder} leaves NaN in {unset}")
 
 
 def load_meta(model, path):
@@ -71,15 +103,20 @@ def write_logits(model, tokens, path):
 @torch.no_grad()
 def main(run):
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    loaders = {"logits": load, "meta_logits": load_meta}
+    warnings.filterwarnings("ignore", "In CPU autocast")
+    torchtitan_kernels.install()
+    loaders = {"logits": load, "save": load, "meta_logits": load_meta}
     for job in run["jobs"]:
-        model = build(job["config"])
+        config = read_config(job["config"])
+        model = build(config)
+        if job["do"] == "save" and "model" not in job:
+            randomize(model, config)
+        else:
+            loaders[job["do"]](model, job["model"])
         if job["do"] == "save":
-            randomize(model)
             write_logits(model, run["tokens"], job["logits"])
             dcp.save(release.ModelWrapper(model).state_dict(), checkpoint_id=job["out"])
         else:
-            loaders[job["do"]](model, job["model"])
             write_logits(model, run["tokens"], job["out"])
 
 
