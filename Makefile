@@ -65,7 +65,7 @@ $(VENV)/.rivals: $(VENV)/.installed
 $(GPU_VENV)/.installed:
 	$(PYTHON) -m venv $(GPU_VENV)
 	$(PYTHON) -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' > "$$(echo $(GPU_VENV)/lib/*/site-packages)/borrowed.pth"
-	$(GPU_VENV)/bin/pip install --quiet 'torch>=2.8' einops numpy pydantic pyyaml rich typer zlib-ng pytest safetensors 'setuptools>=77'
+	$(GPU_VENV)/bin/pip install --quiet 'torch>=2.8' einops numpy pydantic pyyaml rich simpleeval typer zlib-ng pytest safetensors 'setuptools>=77'
 	$(GPU_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 

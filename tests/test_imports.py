@@ -36,7 +36,7 @@ def test_no_module_hides_a_public_name():
             ["--help"],
             {"torch", "prefect", "shardflow.layouts", "shardflow.formats", "shardflow.storage.folder"},
         ),
-        (["inspect", "{source}"], {"torch", "prefect", "rich", "yaml"}),
+        (["inspect", "{source}"], {"torch", "prefect", "rich"}),
         (["convert", "{source}", "{out}", "--tp", "2", "--dry-run"], {"torch", "prefect"}),
         (["convert", "{source}", "{out}", "--tp", "2", "--device", "cpu"], {"torch", "prefect"}),
         (["convert", "{source}", "{out}", "--tp", "2", "--dtype", "float32"], {"prefect"}),

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 Problem = str | tuple[str, str]
 """A sentence, or a key and what is to be said of it."""
@@ -92,3 +93,16 @@ def suggestion(word: str, known: Iterable[str], likeness: float = 0.6, asking: s
 def printable(text: str) -> str:
     """Users' text with control characters spelled out, so that it cannot drive a terminal or fake a line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def field_faults(faults: Iterable[Any], known: Iterable[str]) -> list[str]:
+    """pydantic's errors, in the words of the file that was read."""
+    sentences = []
+    for fault in faults:
+        field = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            sentences.append(f"unknown field {field}{suggestion(field, known)}")
+        else:
+            message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+            sentences.append(f"{field}: {message}" if field else message)
+    return sentences

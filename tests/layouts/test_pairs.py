@@ -181,7 +181,7 @@ def test_the_summary_gives_the_line_that_loads_it(releases, tmp_path, layout, li
 
 def test_cosmos_has_no_place_in_hf(tmp_path, out):
     source = save_cosmos(tmp_path / "model.pt", context_dim=16)
-    assert_refused(r"cross_attention.wq.weight: hf has no place for it", source, out, layout="hf")
+    assert_refused("hf cannot hold cosmos models", source, out, layout="hf")
 
 
 @pytest.mark.parametrize("layout", FORMS)

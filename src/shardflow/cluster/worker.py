@@ -60,7 +60,9 @@ def build() -> str:
     """The version, and a digest of the code: a worker with other tables would verify its own mistakes."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
     # In a checkout some packages are links, which `rglob` would not enter.
-    for path in sorted(glob.glob("**/*.py", root_dir=root, recursive=True)):
+    for path in sorted(
+        each for kind in ("py", "yaml") for each in glob.glob(f"**/*.{kind}", root_dir=root, recursive=True)
+    ):
         digest.update((root / path).read_bytes())
     return f"{version('shardflow')} (code {digest.hexdigest()[:12]})"
 

@@ -6,7 +6,7 @@ from shardflow.layouts.cosmos_te import COSMOS_TE
 from shardflow.layouts.hf import HF
 from shardflow.layouts.megatron import MEGATRON
 from shardflow.layouts.meta import META
-from shardflow.layouts.names import GENERIC_RANK
+from shardflow.layouts.names import GENERIC_RANK, STAGED_RANK
 from shardflow.layouts.plain import PLAIN
 from shardflow.layouts.sglang import SGLANG
 from shardflow.layouts.torchtitan import TORCHTITAN
@@ -19,7 +19,9 @@ LAYOUTS = {
 }
 NAMINGS = [layout.naming for layout in LAYOUTS.values()]
 RANK_PATTERNS = list(
-    dict.fromkeys([GENERIC_RANK, *(pattern for naming in NAMINGS for pattern in naming.patterns)])
+    dict.fromkeys(
+        [GENERIC_RANK, STAGED_RANK, *(pattern for naming in NAMINGS for pattern in naming.patterns)]
+    )
 )
 SETTINGS_FILES = [
     name for layout in LAYOUTS.values() if layout.sidecars for name in layout.sidecars.settings_files

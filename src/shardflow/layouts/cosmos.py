@@ -7,40 +7,8 @@ from typing import Any
 from shardflow.layouts import plain
 from shardflow.layouts.layout import Detection, DetectionHints, ExtraKeys, Layout, Release, Table, Variants
 from shardflow.layouts.names import Naming
-from shardflow.layouts.table import COPY, Form, Options, Row, RowOrder, adjacent_pairs
+from shardflow.layouts.table import COPY, Options
 from shardflow.models.model import Model
-
-OUTER_ROWS = [
-    Row("model.tok_embeddings.weight", "embedding", 0),
-    Row("model.norm.weight", "norm", COPY),
-    Row("model.output.weight", "head", 0),
-]
-
-
-def _rows(model: Model, form: Form) -> list[Row]:
-    rotary = adjacent_pairs(model.head_dim) if model.rope == "v1" else None
-    norm_order = rotary if model.qk_norm_order == "reorder" else None
-    layer: list[tuple[str, str, int | None, RowOrder | None]] = [
-        ("ffn_norm", "mlp.norm", COPY, None),
-        ("feed_forward.w1", "mlp.gate", 0, None),
-        ("feed_forward.w3", "mlp.up", 0, None),
-        ("feed_forward.w2", "mlp.down", 1, None),
-    ]
-    for module, block in (("attention", "attention"), ("cross_attention", "cross")):
-        layer += [
-            (f"{module}_norm", f"{block}.norm", COPY, None),
-            (f"{module}.wq", f"{block}.q", 0, rotary),
-            (f"{module}.wk", f"{block}.k", 0, rotary),
-            (f"{module}.wv", f"{block}.v", 0, None),
-            (f"{module}.wo", f"{block}.out", 1, None),
-            (f"{module}.q_norm", f"{block}.q_norm", COPY, norm_order),
-            (f"{module}.k_norm", f"{block}.k_norm", COPY, norm_order),
-        ]
-    return OUTER_ROWS + [
-        Row(f"model.layers.{{i}}.{key}.weight", f"layers.{{i}}.{name}", split, order)
-        for key, name, split, order in layer
-    ]
-
 
 _PREFIXED = re.compile(r"model\.layers\.\d+\.attention\.wq\.weight")
 _BARE = re.compile(r"layers\.\d+\.attention\.q_norm\.weight")
@@ -101,7 +69,7 @@ COSMOS = Layout(
     ),
     lambda release: usage(release, "pytorch"),
     format="torch",
-    table=Table(("cosmos",), _rows, prefix="model."),
+    table=Table(has_file=True, prefix="model."),
     extra_keys=ExtraKeys({"*medusa_head*": 0, "model.action_embedding_layers.*": COPY}, are_ignored=True),
     variants=Variants(
         {"rope": ("v1", "v2"), "qk_norm": ("keep", "reorder"), "files": ("auto", "numbered")},

@@ -1,14 +1,20 @@
-"""A layout that a user declares in a small file: how each key is split. Keys keep their names."""
+"""A layout that a user declares in a file: a table as a built-in layout has, or in short form only how
+each key is split."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from shardflow.errors import RequestError
+from shardflow.layouts.resolution import LayoutFile, as_fields
+from shardflow.models.built_in import every_short_name
 from shardflow.models.configs import Config
-from shardflow.wording import Problem, suggestion
+from shardflow.models.table_files import Section
+from shardflow.wording import Problem, either, field_faults, suggestion
 
 SUFFIXES = (".yaml", ".yml", ".json")
+STARTING_POINTS = ("hf", "vllm", "sglang", "meta", "torchtitan")
 
 
 def not_a_flag(value: object) -> object:
@@ -51,27 +57,63 @@ class Declaration(BaseModel):
 
     name: str
     """The file's."""
-    tensors: dict[str, Rule]
-    """By glob."""
+    tensors: dict[str, Rule] = {}
+    """By glob, for keys that keep their names."""
+    table: LayoutFile | None = None
+
+    @property
+    def rules(self) -> object:
+        return self.tensors, self.table
 
 
 def declared(document: object, url: str, config: Config | None) -> Declaration:
     """A count in the file may be the name of a field of the model's config."""
     headline = f"{url} does not declare a layout"
+    if isinstance(document, dict) and "tensors" not in document and {"keys", "like"} & document.keys():
+        return Declaration(name=url.rpartition("/")[2], table=_table(document, headline))
     if not isinstance(document, dict) or not isinstance(entries := document.get("tensors"), dict):
-        raise RequestError(headline, ["expected `tensors:`, and below it a rule for each glob of keys"])
+        raise RequestError(
+            headline,
+            ["expected `tensors:`, and below it a rule for each glob of keys; or `keys:`, for a table"],
+        )
     problems: list[Problem] = [f"{field}: unknown field" for field in document if field != "tensors"]
     rules = {}
     for glob, entry in entries.items():
         try:
             rules[glob] = Rule.model_validate(_with_numbers(entry, config))
         except ValidationError as error:
-            problems += [f"{glob}: {_explain(fault)}" for fault in error.errors()]
+            problems += [f"{glob}: {fault}" for fault in field_faults(error.errors(), Rule.model_fields)]
         except ValueError as error:
             problems.append(f"{glob}: {error}")
     if problems or not rules:
         raise RequestError(headline, problems or ["tensors: it has no rule"])
     return Declaration(name=url.rpartition("/")[2], tensors=rules)
+
+
+def _table(document: dict[str, Any], headline: str) -> LayoutFile:
+    """What depends on the model is checked when the table is laid over one."""
+    try:
+        table = LayoutFile.model_validate(document)
+    except ValidationError as error:
+        raise RequestError(headline, field_faults(error.errors(), LayoutFile.model_fields)) from None
+    problems: list[Problem] = list(_unknown_tensors(table, every_short_name()))
+    if table.like not in (None, *STARTING_POINTS):
+        problems.append(f"like: expected {either(STARTING_POINTS)}, found {table.like!r}")
+    if problems:
+        raise RequestError(headline, problems)
+    return table
+
+
+def _unknown_tensors(section: Section, known: set[str]) -> Iterator[str]:
+    for key, entry in section.keys.items():
+        holds = [] if entry is None else as_fields(entry)["holds"] or [""]
+        yield from (
+            f"{key}: no family has a tensor called {name!r}{suggestion(name, known)}"
+            for name in holds
+            if name not in known
+        )
+    for case in section.cases:
+        yield from _unknown_tensors(case, known)
 
 
 def _with_numbers(entry: object, config: Config | None) -> dict[str, Any]:
@@ -94,11 +136,3 @@ def _with_numbers(entry: object, config: Config | None) -> dict[str, Any]:
     if (heads := entry.get("heads")) is not None:
         fields["heads"] = list(map(number, heads if isinstance(heads, list) else [heads]))
     return fields
-
-
-def _explain(fault: Any) -> str:
-    field = str(fault["loc"][0]) if fault["loc"] else ""
-    if fault["type"] == "extra_forbidden":
-        return f"unknown field {field}{suggestion(field, Rule.model_fields)}"
-    message: str = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return f"{field}: {message}" if field else message

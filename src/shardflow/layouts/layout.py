@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from shardflow.index.entries import Rank
 from shardflow.layouts.declaration import Declaration
 from shardflow.layouts.names import Naming
+from shardflow.layouts.resolution import Resolved, layout_file, resolve
 from shardflow.layouts.settings import Sidecars
-from shardflow.layouts.table import Constant, Form, Options, Row
+from shardflow.layouts.table import Constant, Form, Options
 from shardflow.models.configs import Config
 from shardflow.models.family import Family, Key
 from shardflow.models.model import Model
+from shardflow.models.table_files import built_in_families, family_file
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Release:
     model: Model | None
     config: Config | None
     family: Family | None = None
+    flags: Sequence[str] = ()
+    """What the table says that the consumer must be started with."""
 
     @property
     def tp(self) -> int:
@@ -54,12 +57,10 @@ class Release:
 class Table:
     """Which key holds each canonical tensor."""
 
-    families: tuple[str, ...] = ()
-    rows: Callable[[Model, Form], Sequence[Row]] = lambda model, form: ()
-    """May list tensors that a model lacks."""
-    constants: Callable[[Model, Form], Sequence[Constant]] = lambda model, form: ()
-    tie: Callable[[Model, Form], Literal["embedding", "head", "both"]] = lambda model, form: "both"
-    """Under which name a tied embedding is written."""
+    has_file: bool = False
+    """tables/NAME.yaml says so, with the exceptions in each family's file."""
+    constants: Callable[[Sequence[Key], Model, Form], Sequence[Constant]] = lambda keys, model, form: ()
+    """Those that its file cannot state."""
     stages: Callable[[int, int], list[int]] | None = None
     """The layers on each stage, given the number of both. None where there are no stages."""
     prefix: str = ""
@@ -69,6 +70,8 @@ class Table:
     derived: Callable[[Family], Sequence[Key]] | None = None
     """Its keys for any other family, among those that are derived from transformers."""
     has_ep: bool = False
+    ep_adds_ranks: bool = False
+    """Its expert-parallel ranks are not those of tensor parallelism, but multiply them."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Variants:
     """What the keys alone show of it, for a model that has no table."""
     of_files: tuple[str, ...] = ()
     """The options that only name files, and so need no table."""
+    are_kept: bool = True
+    """Unless a layout is named, the output has the source's variant."""
     configure: Callable[[Model, Options], Model] = lambda model, options: model
     """Puts the options that describe the model into it, so that its manifest remembers them."""
     warnings: Callable[[Model], Sequence[str]] = lambda model: ()
@@ -115,7 +120,8 @@ class Layout:
     usage: Callable[[Release], str]
     format: str | None = None
     """None keeps the source's."""
-    only_format: bool = False
+    only_formats: tuple[str, ...] = ()
+    """Empty where any will do."""
     table: Table = field(default_factory=Table)
     declaration: Declaration | None = None
     """A user's rules, in place of a table."""
@@ -123,6 +129,21 @@ class Layout:
     variants: Variants = field(default_factory=Variants)
     detection: Detection = field(default_factory=Detection)
     sidecars: Sidecars | None = None
+
+    def holds(self, family: str | None) -> bool:
+        proven = family_file(family or "").proven
+        if self.declaration and (own := self.declaration.table):
+            return own.like in proven if own.like else bool(proven)
+        return self.table.has_file and self.name in proven
+
+    @property
+    def families(self) -> list[str]:
+        """This reads every family's file, so it is only for messages."""
+        return list(filter(self.holds, built_in_families()))
+
+    def resolve(self, model: Model, form: Form) -> Resolved:
+        own = self.declaration and self.declaration.table
+        return resolve(self.name, own or layout_file(self.name), model, form)
 
 
 def spread(layers: int, stages: int, favoured: Sequence[int]) -> list[int]:

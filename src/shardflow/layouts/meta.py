@@ -6,30 +6,9 @@ from shardflow.layouts import meta_params, plain
 from shardflow.layouts.layout import Detection, DetectionHints, ExtraKeys, Layout, Release, Table, Variants
 from shardflow.layouts.names import Naming
 from shardflow.layouts.settings import Sidecars
-from shardflow.layouts.table import COPY, Form, Options, Row, adjacent_pairs, layer_rows
+from shardflow.layouts.table import COPY, Options
 from shardflow.models.configs import PARAMS
 from shardflow.models.model import Model
-
-ROTATED = [("wq.weight", "attention.q", 0), ("wk.weight", "attention.k", 0)]
-GATE_AND_UP = [("feed_forward.w1.weight", "mlp.gate", 0), ("feed_forward.w3.weight", "mlp.up", 0)]
-SHARED = [
-    ("attention_norm.weight", "attention.norm", COPY),
-    ("attention.wo.weight", "attention.out", 1),
-    ("ffn_norm.weight", "mlp.norm", COPY),
-    ("feed_forward.w2.weight", "mlp.down", 1),
-]
-
-
-def _rows(model: Model, form: Form) -> list[Row]:
-    attention, repeats = "layers.{i}.attention.", form.options.get("kv_heads") == "repeat"
-    return [
-        Row("tok_embeddings.weight", "embedding", 1 if form.options.get("embedding") == "columns" else 0),
-        *layer_rows(attention, ROTATED, order=adjacent_pairs(model.head_dim), repeats=repeats),
-        *layer_rows(attention, [("wv.weight", "attention.v", 0)], repeats=repeats),
-        *layer_rows("layers.{i}.", [*SHARED, *GATE_AND_UP]),
-        Row("norm.weight", "norm", COPY),
-        Row("output.weight", "head", 0),
-    ]
 
 
 def _recognises(hints: DetectionHints) -> bool:
@@ -70,7 +49,7 @@ META = Layout(
     ),
     _usage,
     format="torch",
-    table=Table(("llama", "mistral"), _rows),
+    table=Table(has_file=True),
     extra_keys=ExtraKeys(
         {"rope.freqs": COPY, "*.rope.freqs": COPY}, recomputed=("rope.freqs", "*.rope.freqs")
     ),

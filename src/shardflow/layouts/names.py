@@ -5,6 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 GENERIC_RANK = re.compile(r"(?P<name>.+)-tp-(?P<rank>[0-9]{1,6})-of-(?P<tp>[0-9]{1,6})\.(?:pt|safetensors)")
+STAGED_RANK_NAME = "{name}-stage-{stage}-rank-{rank}-of-{tp}{suffix}"
+STAGED_RANK = re.compile(
+    r"(?P<name>.+)-stage-(?P<stage>[0-9]{1,6})-rank-(?P<rank>[0-9]{1,6})-of-(?P<tp>[0-9]{1,6})\.(?:pt|safetensors)"
+)
+"""For a layout file's stages."""
 PART = re.compile(
     r"(?P<name>.+)-(?P<part>[0-9]{5})-of-(?P<parts>[0-9]{5,6})(?P<suffix>\.(?:safetensors|bin))"
 )
@@ -63,7 +68,9 @@ class Naming:
         if tp * pp == 1 and not numbered and not (self.always_numbered and suffix in self.ranks):
             return self.single.get(suffix, name + suffix)
         if pp > 1 and self.staged:
-            return self.staged.format(stage=rank // tp, rank=rank % tp, part=part)
+            return self.staged.format(
+                name=name, stage=rank // tp, rank=rank % tp, tp=tp, part=part, suffix=suffix
+            )
         template = self.ranks.get(suffix, "{name}-tp-{rank}-of-{tp}" + suffix)
         return template.format(name=name, rank=rank, tp=tp, part=part)
 

@@ -1,8 +1,8 @@
-"""The vocabulary of a layout's table. A table is stated once and serves both directions."""
+"""A table as the planner and the verifier read it: one row for each key. It serves both directions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from shardflow.index.boxes import Shape
 from shardflow.index.dtypes import DType
@@ -22,7 +22,7 @@ class Form:
     """As in DCP: tensors are whole, and the mesh decides only where they are cut into chunks."""
     options: Options = field(default_factory=dict)
     ep: int = 1
-    """1, or `tp`: the same ranks then hold some whole experts each."""
+    """In most layouts 1 or `tp`: the same ranks then hold some whole experts each."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Row:
-    """One key of a rank's file. `{i}` stands for the layer's number and `{e}` for the expert's. A number that
-    the key lacks becomes a leading axis, on which the layers or the experts are stacked."""
+    """One key of a rank's file."""
 
     key: str
     holds: str | tuple[str, ...]
@@ -75,32 +74,31 @@ class Row:
     repeats: bool = False
     """With more ranks than KV heads, neighbouring ranks hold the same one."""
     transposed: bool = False
-    everywhere: bool = False
-    """Every pipeline stage holds a copy."""
     stack: int = 0
-    """The length of the leading axis, if there is one. `holds` then lists its slabs' parts in order."""
+    """The number of slabs on its leading axes, if it has any. `holds` then lists their parts in order."""
+    outer: int = 0
+    """The length of the first leading axis, where there are two: for layers, and for experts."""
     dealt: bool = False
-    """Each rank gets an equal run of the stack's slabs, whole. The row has no split then."""
+    """Each rank gets an equal run of the experts. They are split too only where the ranks make DCP chunks."""
     along: int = 0
     """The canonical axis along which the parts of a row without a split are fused."""
     may_be_uneven: bool = False
     """It is fused first, and then cut as by `torch.chunk`: the last ranks get less, or nothing."""
-
-    # What laying the table over a model fills in.
     length: int | None = None
     """Of the split axis over all ranks, with the padding."""
     stages: tuple[int, ...] = (0,)
-    """The pipeline stage that holds it; or one for each of its stacked layers."""
+    """The pipeline stage that holds it; or one for each of its stacked layers. Where expert parallelism adds
+    ranks with files of their own, each of those counts as a stage."""
     tied: bool = False
     """It is the head, and holds the embedding."""
-    copy_of: str | None = None
-    """For a stage's copy of a row that is `everywhere`: the key that it has in that stage's files."""
+    in_file: str | None = None
+    """What its stage's files call it, if not `key`: it is a copy, or they number their layers anew."""
     is_extra: bool = False
     """No table has the key, so it is its own canonical tensor."""
 
     @property
     def key_in_file(self) -> str:
-        return self.copy_of or self.key
+        return self.in_file or self.key
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -115,6 +113,11 @@ class Row:
     def slabs(self) -> list[tuple[str, ...]]:
         parts, fused = self.parts, self.fused
         return [parts[start : start + fused] for start in range(0, len(parts), fused)]
+
+    @property
+    def leading(self) -> Shape:
+        """The axes before those of a slab."""
+        return (self.outer, self.stack // self.outer) if self.outer else (self.stack,) * bool(self.stack)
 
     @property
     def axis(self) -> int:
@@ -134,7 +137,7 @@ class Row:
         """The split as an axis of the tensor in the file."""
         if self.split is None:
             return 0 if self.dealt else None
-        return (1 - self.split if self.transposed else self.split) + bool(self.stack)
+        return (1 - self.split if self.transposed else self.split) + len(self.leading)
 
 
 @dataclass(frozen=True)
@@ -156,21 +159,6 @@ def stage_copy(key: str, stage: int) -> str:
     return f"{key} (stage {stage})" if stage else key
 
 
-def layer_rows(prefix: str, entries: Iterable[tuple[str, str, int | None]], **traits: Any) -> list[Row]:
-    """Each entry is a key below `prefix`, its canonical tensors within a layer, and their split."""
-    return [
-        Row(prefix + key, tuple(f"layers.{{i}}.{name}" for name in names.split()), split, **traits)
-        for key, names, split in entries
-    ]
-
-
-def linears(*entries: tuple[str, str, int]) -> list[tuple[str, str, int | None]]:
-    """The weights and biases of linear layers. A bias that is added after the ranks' sum is never split."""
-    return [
-        entry
-        for key, names, split in entries
-        for entry in (
-            (f"{key}.weight", names, split),
-            (f"{key}.bias", " ".join(f"{name}.bias" for name in names.split()), COPY if split else 0),
-        )
-    ]
+def expert_copy(key: str, rank: int) -> str:
+    """Likewise for a later expert-parallel rank's copy of what is no expert."""
+    return f"{key} (ep rank {rank})" if rank else key

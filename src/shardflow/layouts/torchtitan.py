@@ -13,41 +13,10 @@ from shardflow.layouts.layout import (
     Variants,
     spread,
 )
-from shardflow.layouts.meta import GATE_AND_UP, ROTATED, SHARED
 from shardflow.layouts.names import Naming
 from shardflow.layouts.settings import Sidecars
-from shardflow.layouts.table import COPY, Form, Options, Padding, Row, adjacent_pairs, layer_rows
+from shardflow.layouts.table import COPY, Options
 from shardflow.models.model import Model
-
-_QKV = [("wqkv.weight", "attention.q attention.k attention.v", 0)]
-_QK_NORMS = [
-    ("attention.q_norm.weight", "attention.q_norm", COPY),
-    ("attention.k_norm.weight", "attention.k_norm", COPY),
-]
-
-
-def _rows(model: Model, form: Form) -> list[Row]:
-    names, uneven = form.options.get("names"), Padding() if form.chunked else None
-    order = adjacent_pairs(model.head_dim) if model.family == "llama" else None
-    qkv = "layers.{i}.attention." + ("" if names == "older" else "qkv_linear.")
-    if names == "fused":
-        inner = [
-            *layer_rows(qkv, _QKV, order=order, ordered=2, groups=model.kv_heads),
-            *layer_rows("layers.{i}.", [("feed_forward.w13.weight", "mlp.gate mlp.up", 0)], stack=2),
-        ]
-    else:
-        inner = [
-            *layer_rows(qkv, ROTATED, order=order),
-            *layer_rows(qkv, [("wv.weight", "attention.v", 0)]),
-            *layer_rows("layers.{i}.", GATE_AND_UP),
-        ]
-    return [
-        Row("tok_embeddings.weight", "embedding", 0, padding=uneven),
-        *inner,
-        *layer_rows("layers.{i}.", [*SHARED, *_QK_NORMS]),
-        Row("norm.weight", "norm", COPY),
-        Row("output.weight" if names == "older" else "lm_head.weight", "head", 0, padding=uneven),
-    ]
 
 
 def _is_older(hints: DetectionHints) -> bool:
@@ -85,7 +54,7 @@ TORCHTITAN = Layout(
     Naming(),
     _usage,
     format="dcp",
-    table=Table(("llama", "qwen3"), _rows, stages=lambda layers, pp: spread(layers, pp, range(pp))),
+    table=Table(has_file=True, stages=lambda layers, pp: spread(layers, pp, range(pp))),
     extra_keys=ExtraKeys({"freqs_cis": COPY, "rope_cache": COPY}, recomputed=("freqs_cis", "rope_cache")),
     variants=Variants({"names": ("current", "older", "fused")}, _detect),
     detection=Detection(

@@ -4,20 +4,7 @@ from dataclasses import replace
 
 from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import Layout, Release
-from shardflow.layouts.table import COPY, Form, Row
 from shardflow.models.configs import class_stem
-from shardflow.models.model import Model
-
-
-def _rows(model: Model, form: Form) -> list[Row]:
-    rows = []
-    for row in HF.table.rows(model, replace(form, options={"experts": "stacked"})):
-        if "{e}" in row.parts[0]:
-            row = replace(row, split=COPY, dealt=form.ep > 1)
-        elif row.split is not None and ".attention." not in row.parts[0]:
-            row = replace(row, padding=None, may_be_uneven=True)
-        rows.append(row)
-    return rows
 
 
 def _usage(release: Release) -> str:
@@ -51,8 +38,6 @@ TRANSFORMERS = Layout(
     HF.naming,
     _usage,
     format="safetensors",
-    table=replace(
-        HF.table, rows=_rows, head_is_optional=False, derived=lambda family: family.live, has_ep=True
-    ),
+    table=replace(HF.table, head_is_optional=False, derived=lambda family: family.live, has_ep=True),
     sidecars=HF.sidecars,
 )

@@ -1,13 +1,14 @@
 """Laying a layout's table over a checkpoint's keys. Whatever does not fit is reported, all at once."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from shardflow.index.chunks import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_adapter, matches
 from shardflow.layouts.layout import Layout
+from shardflow.layouts.resolution import Resolved
 from shardflow.layouts.table import Row
 from shardflow.layouts.transformers import TRANSFORMERS
 from shardflow.mapping.family_tables import live_table, table_as_found
@@ -18,7 +19,8 @@ from shardflow.mapping.key_rules import Reason
 from shardflow.mapping.keymap import Arrangement, Weight
 from shardflow.mapping.loose_keys import LooseKeys
 from shardflow.mapping.remap import Remapped, unlike_ranks
-from shardflow.mapping.tabulation import Entry, constants, table
+from shardflow.mapping.rows import Entry
+from shardflow.mapping.tabulation import constants, table
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.wording import Problem, count, some
@@ -48,14 +50,15 @@ class MappedSource:
 def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe) -> MappedSource:
     layout, model = identity.layout, identity.model
     known = {row.key: (row, axes) for row, axes in _source_table(identity, remapped.ranks[0])}
+    resolved = layout.resolve(model, identity.form) if model else Resolved()
     if model is not None:
         remapped = _restore_prefix(remapped, layout, known)
-    if recipe.default_remap and (globs := layout.extra_keys.training_state):
-        state = [key for key in remapped.origins if any(matches(key, glob) for glob in globs)]
-        remapped = remapped.without(state, Reason.TRAINING_STATE)
+    remapped = _without(remapped, resolved.drafts, Reason.DRAFT)
+    if recipe.default_remap:
+        remapped = _without(remapped, layout.extra_keys.training_state, Reason.TRAINING_STATE)
     loose = LooseKeys(identity, recipe, source.manifest.splits if source.manifest else {})
-    problems: list[Problem] = list(map(str, remapped.unused_rules))
-    arrangement = _arrange(source, identity, remapped, known, loose, problems)
+    problems: list[Problem] = [*map(str, remapped.unused_rules), *resolved.refusals_as_source]
+    arrangement = _arrange(source, identity, remapped, known, resolved, loose, problems)
     problems += loose.problems
     faults = {row.key: _misfit(arrangement, row, remapped.ranks, identity) for row in arrangement.rows}
 
@@ -68,12 +71,17 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
         warnings.append(f"the model is not whole without the dropped {some(lost)}")
 
     adapters = [key for key in loose.unknown if is_adapter(key) or ".base_layer." in key]
-    if layout.table.families:
+    if layout.table.has_file:
         problems += [(key, "part of a LoRA adapter; merge it into the weights first") for key in adapters]
     elif adapters:
         warnings.append(f"LoRA adapters are carried over, not merged into the weights: {some(adapters, 2)}")
     faulty, unknown = frozenset(filter(faults.get, faults)), tuple(loose.unknown)
     return MappedSource(identity, remapped, arrangement, unknown, problems, warnings, tuple(absent), faulty)
+
+
+def _without(remapped: Remapped, globs: Sequence[str], reason: Reason) -> Remapped:
+    keys = [key for key in remapped.origins if any(matches(key, glob) for glob in globs)] if globs else []
+    return remapped.without(keys, reason) if keys else remapped
 
 
 def _source_table(identity: Identity, rank: Rank) -> Iterator[Entry]:
@@ -89,13 +97,16 @@ def _arrange(
     identity: Identity,
     remapped: Remapped,
     known: Mapping[str, Entry],
+    resolved: Resolved,
     loose: LooseKeys,
     problems: list[Problem],
 ) -> Arrangement:
     """A row for each tensor: the table's, or else one by the rules for loose keys."""
     layout, model, form, tensors = identity.layout, identity.model, identity.form, remapped.ranks[0]
     fixed = {each.key: each for each in constants(layout, model, form) if each.key in tensors}
-    patterns = [key_pattern(row, layout) for row in layout.table.rows(model, form)] if model else []
+    patterns = [
+        key_pattern(name, layout) for name in (*(key.name for key in resolved.keys), *resolved.ruled_out)
+    ]
     rows = []
     weights: dict[str, Weight] = {}
     for key, tensor in tensors.items():
@@ -123,9 +134,9 @@ def _is_absent(row: Row, arrangement: Arrangement, identity: Identity) -> bool:
 
 def _as_padded(row: Row, tensor: Tensor, tp: int) -> Row:
     """The multiple is a setting of the job that saved it, so a source may have any."""
-    if row.padding is None or row.padding.multiple == 1 or not tensor.shape:
+    if row.padding is None or row.padding.multiple == 1 or (row.stored_split or 0) >= len(tensor.shape):
         return row
-    return replace(row, length=tensor.shape[0] * tp)
+    return replace(row, length=tensor.shape[row.stored_split or 0] * tp)
 
 
 def _misfit(arrangement: Arrangement, row: Row, ranks: list[Rank], identity: Identity) -> str | None:
@@ -141,8 +152,6 @@ def _misfit(arrangement: Arrangement, row: Row, ranks: list[Rank], identity: Ide
         if (found := ranks[rank][row.key].shape) != (expected := arrangement.stored_shape(row, rank)):
             where = f" on rank {rank} of {tp}" if row.may_be_uneven else f" on each of {tp} ranks"
             return f"expected {list(expected)}{where if tp > 1 else ''} by {origin}, found {list(found)}"
-    if row.order and row.order.period % 2:
-        return f"a head of {row.order.period} rows has no rotary pairs"
     return None
 
 
@@ -151,7 +160,7 @@ def _padding_warnings(arrangement: Arrangement) -> list[str]:
         (row.length - rows, rows)
         for row in arrangement.rows
         if row.padding and row.padding.trained and row.length
-        if row.length > (rows := arrangement.weights[row.parts[0]].shape[0])
+        if row.length > (rows := arrangement.weights[row.parts[0]].shape[row.axis])
     }
     return [
         f"dropped {count(number, 'row')} of padding after the vocabulary of {rows:,}, whatever they held"

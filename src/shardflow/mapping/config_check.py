@@ -17,7 +17,7 @@ from shardflow.mapping.references import (
     skips_the_check,
 )
 from shardflow.mapping.weight_signs import empty_weights, false_quantisation, missing_scales
-from shardflow.models.configs import Config, task_head
+from shardflow.models.configs import HF_FAMILIES, Config, task_head
 from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.manifest import ConfigCheck
@@ -44,7 +44,7 @@ def check_config(source: Source, mapped: MappedSource, recipe: Recipe) -> Mapped
         fit = Fit(recorded)
     else:
         fit = _by_skeleton(source, mapped, recipe)
-    if description.config is not None and description.model is None:
+    if description.config is not None and description.config["model_type"] not in HF_FAMILIES:
         fit = replace(fit, needs_float32=float32_plan(description.config))
     return replace(mapped, fit=replace(fit, objections=(*objections, *fit.objections)))
 

@@ -15,7 +15,9 @@ def detect_layout(source: Source, hints: DetectionHints, recipe: Recipe) -> Layo
     manifest, target = source.manifest, source.stated_target
     if source.stated_source:
         return source.stated_source
-    if target and target.declaration and hints.tp == 1:  # whole tensors can be cut by any rules
+    if (
+        target and target.declaration and not target.table.has_file and hints.tp == 1
+    ):  # whole tensors can be cut by any rules
         return target
     if manifest and manifest.declaration:
         return declared_layout(manifest.declaration, source.description.config is not None)
@@ -36,4 +38,4 @@ def by_description(source: Source) -> Layout:
     if description.config is not None:
         return HF
     family = description.model.family if description.model else None
-    return next((layout for layout in LAYOUTS.values() if family in layout.table.families), PLAIN)
+    return next((layout for layout in LAYOUTS.values() if layout.holds(family)), PLAIN)

@@ -6,44 +6,44 @@ from collections.abc import Mapping
 from shardflow.index.boxes import Shape
 from shardflow.index.entries import Rank
 from shardflow.layouts.layout import Layout
-from shardflow.layouts.table import Form, Row
+from shardflow.layouts.table import Form
+from shardflow.models.built_in import tensors_of
 from shardflow.models.configs import PRESETS
 from shardflow.models.model import MAX_LAYERS, Model
 
-_ANY_MODEL = PRESETS["cosmos-5b"]
+_ANY_COSMOS = PRESETS["cosmos-5b"]
 
 
-def key_pattern(row: Row, layout: Layout) -> re.Pattern[str]:
-    """Matches the row's key in any layer and expert, with or without the layout's prefix."""
-    optional = f"(?:{re.escape(layout.table.prefix)})?" if row.key.startswith(layout.table.prefix) else ""
-    pieces = map(re.escape, re.split(r"\{[ie]\}", row.key.removeprefix(layout.table.prefix)))
+def key_pattern(name: str, layout: Layout) -> re.Pattern[str]:
+    """Matches a table's key in any layer and expert, with or without the layout's prefix."""
+    optional = f"(?:{re.escape(layout.table.prefix)})?" if name.startswith(layout.table.prefix) else ""
+    pieces = map(re.escape, re.split(r"\{[ie]\}", name.removeprefix(layout.table.prefix)))
     return re.compile(optional + "([0-9]{1,9})".join(pieces))
 
 
-def whole_shapes(layout: Layout, rank: Rank, tp: int) -> tuple[dict[str, Shape], int]:
+def whole_shapes(layout: Layout, model: Model, rank: Rank, tp: int) -> tuple[dict[str, Shape], int]:
     """The whole shape of each canonical tensor, taken from any one layer; and the number of layers.
 
-    Fused parts are taken to be equally long."""
+    Only the family of the model counts. Fused parts are taken to be equally long."""
+    model = _ANY_COSMOS if model.family == _ANY_COSMOS.family else model
+    dims = {tensor.name: len(tensor.shape) for tensor in filter(None, tensors_of(model).values())}
     shapes: dict[str, Shape] = {}
-    layers, tensors = 0, _ANY_MODEL.tensors()
-    for row in layout.table.rows(_ANY_MODEL, Form()):
-        pattern = key_pattern(row, layout)
-        for key, tensor in rank.items():
-            if match := pattern.fullmatch(key):
+    layers = 0
+    for key in layout.resolve(model, Form()).keys:
+        pattern = key_pattern(key.name, layout)
+        for name, tensor in rank.items() if not key.experts else ():
+            if match := pattern.fullmatch(name):
                 layers = max(layers, int(match[1]) + 1 if match.groups() else 0)
-                if tensor.shape and len(tensor.shape) == len(tensors.get(row.parts[0], ())):
-                    shape = [n * tp if axis == row.split else n for axis, n in enumerate(tensor.shape)]
-                    shapes |= {
-                        part: (shape[0] // len(row.parts), *shape[1:])
-                        for part in row.parts
-                        if part not in shapes
-                    }
+                if tensor.shape and len(tensor.shape) == dims[key.holds[0]]:
+                    shape = [n * tp if axis == key.split else n for axis, n in enumerate(tensor.shape)]
+                    own = (shape[0] // len(key.holds), *shape[1:])
+                    shapes = dict.fromkeys(key.holds, own) | shapes
     return shapes, layers
 
 
 def measure_cosmos(layout: Layout, rank: Rank, tp: int) -> Model | None:
     """A Cosmos model from its shapes. The size of a head shows only in q_norm."""
-    shapes, layers = whole_shapes(layout, rank, tp)
+    shapes, layers = whole_shapes(layout, _ANY_COSMOS, rank, tp)
     layer: Mapping[str, Shape] = {name.removeprefix("layers.{i}."): shape for name, shape in shapes.items()}
     try:
         (head_dim,), (queries, dim) = layer["attention.q_norm"], layer["attention.q"]

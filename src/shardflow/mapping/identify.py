@@ -20,11 +20,15 @@ from shardflow.mapping.family_tables import live_table
 from shardflow.mapping.geometry import measure_cosmos, whole_shapes
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.rank_evidence import check_views, expect_ranks, released_ranks, unknown_rank_count
+from shardflow.mapping.rows import axes_of
+from shardflow.mapping.table_use import always_applies, needs_a_table
 from shardflow.mapping.tabulation import table
-from shardflow.models.configs import has_other_head, hf_model, video2world
+from shardflow.models.built_in import built_in_model, tensors_of
+from shardflow.models.configs import Config, has_other_head, video2world
 from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
+from shardflow.models.table_files import family_file
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.sidecars import Description
@@ -35,7 +39,8 @@ def plain_form(source: Source, ranks: list[Rank]) -> Form:
     return Form(len(ranks), source.pp, any(isinstance(tensor, Chunked) for tensor in ranks[0].values()))
 
 
-def identify(source: Source, ranks: list[Rank], recipe: Recipe) -> Identity:
+def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bool = False) -> Identity:
+    """`by_any_table` asks for a built-in table wherever there is one, whether the request needs it or not."""
     rank, form, described = ranks[0], plain_form(source, ranks), source.description.model
     model_type = described.family if described else None
     hints = DetectionHints(rank, source.files[0].name, form.tp, form.chunked, model_type)
@@ -53,9 +58,10 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe) -> Identity:
 
     saved = SavedState(source.url, source.description.settings_files, source.ranks[0], rank, form)
     settings = layout.sidecars.read_settings(saved) if layout.sidecars else None
-    identity = _as_described(source, layout, form, settings, recipe)
+    by_any_table = by_any_table or needs_a_table(source, layout, form, recipe)
+    identity = _as_described(source, layout, form, settings, recipe, by_any_table)
     count_is_known = check_views(source, ranks) or source.count_is_certain
-    identity = _with_geometry(identity, source, ranks, count_is_known)
+    identity = _with_geometry(identity, source, ranks, count_is_known, by_any_table)
     if identity.model is None:
         obstacle = _obstacle(layout, identity.description, settings, rank)
         if not count_is_known:
@@ -87,7 +93,7 @@ def _known_family(source: Source, layout: Layout, rank: Rank) -> Family | None:
 def _with_expert_ranks(identity: Identity, rank: Rank) -> Identity:
     """A rank that has only its share of the experts shows it by their number."""
     layout, form, family = identity.layout, replace(identity.form, ep=identity.form.tp), identity.family
-    if form.tp == 1 or not layout.table.has_ep:
+    if form.tp == 1 or not layout.table.has_ep or layout.table.ep_adds_ranks:
         return identity
     entries = live_table(family, form, rank) if family else table(layout, identity.model, form)
     first = next((row for row, _ in entries if row.dealt and row.key in rank), None)
@@ -102,7 +108,7 @@ def _sign_of_quantisation(source: Source, rank: Rank) -> str:
 
 
 def _as_described(
-    source: Source, layout: Layout, form: Form, settings: Settings | None, recipe: Recipe
+    source: Source, layout: Layout, form: Form, settings: Settings | None, recipe: Recipe, by_any_table: bool
 ) -> Identity:
     """With the model of --model, a config or the layout's own settings, if the layout has a table for it."""
     description = source.description
@@ -111,31 +117,43 @@ def _as_described(
             f"{description.origin} is for another layout than {layout.name}, which {source.url} is in",
             advice="Give transformers' config.json, or for Cosmos a params.json with ffn_hidden_size.",
         )
+    model, config = description.model, description.config
+    is_meant = not (source.stated_source or layout.declaration or source.stated_target is PLAIN)
+    if model is None and config and by_any_table and layout.holds(config["model_type"]):
+        description = replace(description, model=built_in_model(config, description.origin))
     description = _with_settings(description, settings)
     model, origin = description.model, description.origin
-    if model is not None and model.family not in layout.table.families:
-        if recipe.model and not (source.stated_source or layout.declaration or source.stated_target is PLAIN):
+    if model is not None and not layout.holds(model.family):
+        if recipe.model and is_meant:
             raise RequestError(
                 f"{origin} describes a {model.family} model, but {source.url} is in {layout.name}"
             )
         model = None
+    if model is not None and not (by_any_table or always_applies(layout, model.family)):
+        model = None
     return Identity(layout, form, model, description, origin)
 
 
-def _with_geometry(identity: Identity, source: Source, ranks: list[Rank], count_is_known: bool) -> Identity:
+def _with_geometry(
+    identity: Identity, source: Source, ranks: list[Rank], count_is_known: bool, by_any_table: bool
+) -> Identity:
     """A described model comes first, then the one in the source's manifest, then what the shapes tell."""
     layout, manifest = identity.layout, source.manifest
     recorded = manifest.model if manifest and manifest.layout == layout.name else None
+    if recorded and not (
+        layout.holds(recorded.family) and (by_any_table or always_applies(layout, recorded.family))
+    ):
+        recorded = None
     if identity.model is not None:
         if recorded is not None and _lies_by_head(layout, recorded, identity.form):
             headline = f"{identity.origin} disagrees with the manifest of {source.url}"
             _refuse(headline, head_conflicts(identity.model, recorded))
-        shapes, _ = whole_shapes(layout, ranks[0], 1)
+        shapes, _ = whole_shapes(layout, identity.model, ranks[0], 1)
         model = _fit_described(identity.model, source, identity.description, shapes, recorded, count_is_known)
         return replace(identity, model=model)
     if recorded is not None:
         return replace(identity, model=recorded, origin="its manifest")
-    if "cosmos" in layout.table.families:
+    if layout.holds("cosmos") and not layout.declaration:
         measured = _from_shapes(layout, source, ranks, count_is_known)
         return replace(identity, model=measured, origin="its shapes", is_measured=True)
     return identity
@@ -156,7 +174,7 @@ def _with_settings(description: Description, settings: Settings | None) -> Descr
         return description
     if settings.config is None:
         return replace(description, model=None)
-    own, given = hf_model(settings.config, settings.origin), description.model
+    own, given = built_in_model(settings.config, settings.origin), description.model
     if given is None and description.config is None:
         return replace(
             description, origin=settings.origin, model=own, config=settings.config, translated=settings
@@ -168,7 +186,7 @@ def _with_settings(description: Description, settings: Settings | None) -> Descr
 
 
 def _lies_by_head(layout: Layout, model: Model, form: Form) -> bool:
-    return any(row.order or row.groups or row.repeats for row in layout.table.rows(model, form))
+    return any(key.rotary or key.groups or key.repeat for key in layout.resolve(model, form).keys)
 
 
 def _refuse(headline: str, problems: list[str]) -> None:
@@ -187,7 +205,8 @@ def _fit_described(
     """A config or preset, completed by what one rank's shapes and the source's manifest know."""
     if description.is_preset and "layers.{i}.cross.q" in shapes:
         model = video2world(model)  # NVIDIA's size keys, 4b and 12b, each cover two models
-    columns, share = model.heads * model.head_dim, shapes.get("layers.{i}.attention.out", (0,))[-1]
+    out = tensors_of(model)["attention.out"]
+    columns, share = (axes_of(out)[-1].length, shapes.get(out.name, (0,))[-1]) if out else (0, 0)
     if not count_is_known and share and columns % share == 0:
         expect_ranks(source, columns // share, f" by {description.origin}")
     if recorded is None:
@@ -208,19 +227,33 @@ def _from_shapes(layout: Layout, source: Source, ranks: list[Rank], count_is_kno
 
 
 def _obstacle(layout: Layout, description: Description, settings: Settings | None, rank: Rank) -> str:
-    if layout.declaration is not None:
+    if layout.declaration is not None and not layout.table.has_file:
         return ""
     if settings is not None and settings.config is None:
         reasons = " and ".join(settings.gaps)
         return f"{layout.name}'s table does not hold for it: by {settings.origin}, {reasons}."
     if description.config is not None and layout.sidecars:
-        family, known = description.config["model_type"], either(layout.table.families)
-        other = " --layout transformers cuts any type for which transformers has a plan." * (layout is HF)
-        return f"There is no table for {family} models in {layout.name}, only for {known}.{other}"
-    if "cosmos" in layout.table.families:
+        return _no_table_for(description.config, layout)
+    if layout.holds("cosmos"):
         return "Its shapes do not tell the size of a head. Give --model: a preset or a params.json."
     if layout.detection.needs_description:
         return layout.detection.needs_description
     if any(key.endswith(".self_attn.o_proj.weight") for key in rank):
         return "Its keys are transformers', but no config.json tells its heads. Give one with --model."
     return "Its keys match no layout."
+
+
+def _no_table_for(config: Config, layout: Layout) -> str:
+    family = config["model_type"]
+    if layout is HF and layout.holds(family):
+        reason = f"hf has no table for several ranks of {family} models, nor for other classes than "
+        reason += f"{family_file(family).model_class}."
+    elif layout is HF:
+        reason = f"There is no built-in table for {family} models."
+    elif layout.holds(family):
+        reason = f"The table for {family} is only for {family_file(family).model_class or 'another layout'}."
+    else:
+        reason = (
+            f"There is no table for {family} models in {layout.name}, only for {either(layout.families)}."
+        )
+    return reason + " --layout transformers cuts any type for which transformers has a plan." * (layout is HF)

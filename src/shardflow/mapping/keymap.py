@@ -43,7 +43,12 @@ class Arrangement:
 
     @property
     def pp(self) -> int:
-        return 1 if self.form.chunked else self.form.pp
+        """The groups of such ranks: the stages, times any ranks that expert parallelism adds."""
+        return 1 if self.form.chunked else self.form.pp * self.ep_groups
+
+    @property
+    def ep_groups(self) -> int:
+        return self.form.ep if self.layout.table.ep_adds_ranks else 1
 
     @property
     def has_head(self) -> bool:
@@ -83,12 +88,12 @@ class Arrangement:
             shape[row.axis] = len(self.chunk(fused, rank))
         elif shape:
             shape[row.axis] = sum(self.share(row, part) for part in parts)
-        stack = [len(self.slabs_on(row, rank))] if row.stack else []
+        stack = row.leading if row.outer or not row.stack else (len(self.slabs_on(row, rank)),)
         return (*stack, *(shape[::-1] if row.transposed else shape))
 
     def uneven(self, row: Row, tp: int) -> str | None:
         """Why a row cannot be split `tp` ways, if it cannot."""
-        if row.dealt and row.stack % tp:
+        if row.dealt and row.split is None and row.stack % tp:
             return f"{row.stack} experts do not divide by {tp}"
         if row.split is None or row.may_be_uneven:
             return None

@@ -9,7 +9,7 @@ from shardflow.layouts.declaration import Rule
 from shardflow.layouts.table import COPY, Padding
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.keymap import extra_row
-from shardflow.mapping.tabulation import Entry
+from shardflow.mapping.rows import Entry
 from shardflow.models.model import Axis, axis_of
 from shardflow.schema.recipe import Recipe, parse_split
 from shardflow.wording import Problem, some

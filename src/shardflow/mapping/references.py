@@ -25,7 +25,7 @@ from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source, read_source
 from shardflow.storage.locate import locate, options_for
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_HEAD = "lm_head.weight"
 
 
 def from_transformers(config: Config) -> Iterator[Skeleton]:
@@ -54,12 +54,13 @@ def from_table(model: Model, config: Config, rank: Rank) -> Skeleton:
     weights = {part: Weight(axes, DTYPES["float32"]) for _, parts in entries for part, axes in parts.items()}
     whole = Arrangement(HF, form, (), weights)
     shapes = {row.key: whole.stored_shape(row) for row, _ in entries} | task_head(config, model)
+    embedding, head = (row.key for row, _ in entries if row.parts in (("embedding",), ("head",)))
     needs_head = model.has_head and bool(config.get("architectures"))
     return Skeleton(
         f"the {model.family} model",
         shapes,
-        ties=[{_EMBEDDING, _HEAD}] if model.tied else [],
-        may_lack=lambda key: key == _HEAD and not needs_head,
+        ties=[{embedding, head}] if model.tied else [],
+        may_lack=lambda key: key == head and not needs_head,
         passes_over=lambda key: key.endswith("rotary_emb.inv_freq"),
         own_name=lambda key: prefixed if (prefixed := HF.table.prefix + key) in shapes else key,
     )

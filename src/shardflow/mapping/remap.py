@@ -68,6 +68,11 @@ class Remapped:
                 f"dropped, because transformers does not load them: {some(unused)}. "
                 "To keep them, give --layout transformers with --replicate"
             )
+        if drafts := self._left_out_as(Reason.DRAFT):
+            yield (
+                f"dropped {count(len(drafts), 'key')} for multi-token prediction, which the main model "
+                f"does not use. Speculative decoding with them needs the source: {some(drafts, 1)}"
+            )
         classes = {key: self.left_out[key].detail for key in self._left_out_as(Reason.NOT_A_TENSOR)}
         if arrays := [key for key, name in classes.items() if "numpy" in name and "scalar" not in name]:
             yield f"NumPy arrays are not tensors, and were dropped: {some(arrays)}"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from shardflow.errors import RequestError
 from shardflow.index.boxes import Shape
-from shardflow.models.model import MAX_EXPERTS, MAX_LAYERS, Model
+from shardflow.models.model import MAX_LAYERS, Model
 from shardflow.wording import suggestion
 
 _COSMOS_4B = Model("cosmos", 16, 4096, 32, 8, 128, 14336, 64000, 64000, qk_norm=True, rope="v2")
@@ -28,6 +28,7 @@ PRESETS = {
     "cosmos-13b": video2world(_COSMOS_12B),
 }
 HF_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+"""The families whose table is laid over every checkpoint, whatever is asked of it."""
 PARAMS = "params.json"
 NORM_EPSILON = 1e-6
 """transformers' default."""
@@ -35,32 +36,13 @@ NORM_EPSILON = 1e-6
 Config = Mapping[str, Any]
 Size = Annotated[int, Field(strict=True, gt=0, lt=1 << 40)]
 Positive = Annotated[float, Field(strict=True, gt=0, lt=1e18)]
-_Layers = Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
-_Flag = Annotated[bool | None, Field(strict=True)]
+Layers = Annotated[int, Field(strict=True, gt=0, le=MAX_LAYERS)]
+Flag = Annotated[bool | None, Field(strict=True)]
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
 
-class _HfConfig(BaseModel):
-    num_hidden_layers: _Layers
-    hidden_size: Size
-    num_attention_heads: Size
-    intermediate_size: Size
-    vocab_size: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    attention_bias: _Flag = None
-    mlp_bias: _Flag = None
-    tie_word_embeddings: _Flag = None
-    architectures: list[str] | None = None
-    num_local_experts: Size | None = None
-    num_experts: Size | None = None
-    moe_intermediate_size: Size | None = None
-    decoder_sparse_step: Size = 1
-    mlp_only_layers: list[int] | None = None
-
-
 class _CosmosParams(BaseModel):
-    n_layers: _Layers
+    n_layers: Layers
     dim: Size
     n_heads: Size
     ffn_hidden_size: Size
@@ -69,7 +51,7 @@ class _CosmosParams(BaseModel):
     head_dim: Size | None = None
     embedding_rows: Size | None = None
     context_dim: Size | None = None
-    use_qk_normalization: _Flag = None
+    use_qk_normalization: Flag = None
     pytorch_rope_version: Literal["v1", "v2"] | None = None
 
 
@@ -106,47 +88,6 @@ def validated(schema: type[_Schema], config: Config, url: str) -> _Schema:
             else:
                 problems.append(f"{field}: {fault['msg']}, found {fault['input']!r}")
         raise RequestError(f"{url} does not describe a model", problems) from None
-
-
-def hf_model(config: Config, url: str) -> Model | None:
-    """None for a family whose tensors we do not know."""
-    family = config["model_type"]
-    if family not in HF_FAMILIES:
-        return None
-    fields = validated(_HfConfig, config, url)
-    heads, tied = fields.num_attention_heads, bool(fields.tie_word_embeddings)
-    attention_bias = bool(fields.attention_bias) and family in ("llama", "qwen3", "qwen3_moe")
-    return Model(
-        family,
-        layers=fields.num_hidden_layers,
-        dim=fields.hidden_size,
-        heads=heads,
-        kv_heads=fields.num_key_value_heads or heads,
-        head_dim=fields.head_dim or (128 if family == "qwen3" else fields.hidden_size // heads),
-        ffn=fields.intermediate_size,
-        vocab=fields.vocab_size,
-        embedding_rows=fields.vocab_size,
-        qk_norm=family.startswith("qwen3"),
-        qkv_bias=attention_bias or family == "qwen2",
-        out_bias=attention_bias,
-        mlp_bias=bool(fields.mlp_bias) and family == "llama",
-        tied=tied,
-        has_head=not tied and not has_other_head(config),
-        **_experts(family, fields, url),
-    )
-
-
-def _experts(family: str, fields: _HfConfig, url: str) -> dict[str, Any]:
-    if family not in ("mixtral", "qwen3_moe"):
-        return {}
-    layers, experts = fields.num_hidden_layers, fields.num_experts or fields.num_local_experts
-    width = fields.intermediate_size if family == "mixtral" else fields.moe_intermediate_size
-    if not experts or not width or experts * layers > MAX_EXPERTS:
-        problem = f"expected the width of an expert and their number, up to {MAX_EXPERTS:,} over all layers"
-        raise RequestError(f"{url} does not describe a model", [problem])
-    listed, step = set(fields.mlp_only_layers or ()), fields.decoder_sparse_step
-    dense = tuple(i for i in range(layers) if family != "mixtral" and (i in listed or (i + 1) % step))
-    return {"experts": experts, "expert_ffn": width, "dense_layers": dense}
 
 
 def task_head(config: Config, model: Model) -> dict[str, Shape]:

@@ -1,30 +1,44 @@
-"""A family as data: its canonical tensors, and the keys that hold them.
+"""The table language: a family's canonical tensors, and the keys that hold them.
 
-In any name, `{i}` stands for each of an entry's `layers`, and `{e}` for each of its `experts`. The same
-name may have several entries, so layers can differ from each other.
+Built-in tables, those derived from transformers, and users' layout files all come down to these records. In
+any name, `{i}` stands for each of an entry's `layers`, and `{e}` for each of its `experts`. The same name may
+have several entries, so layers can differ from each other.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     model_serializer,
     model_validator,
 )
 
+from shardflow.models.expressions import evaluate
 from shardflow.models.model import MAX_EXPERTS
 
 _MOST = 16 * MAX_EXPERTS
 """Three matrices for each expert, in each of four lists, and room for the rest."""
-_Number = Annotated[int, Field(ge=0, lt=1 << 40)]
-_Count = Annotated[int, Field(gt=0, lt=1 << 40)]
 
 
-class _Data(BaseModel):
+def _worked_out(value: object, info: ValidationInfo) -> object:
+    """In a file, a number may be an expression of a model's sizes. Those are the validation's context."""
+    number = value if info.context is None else evaluate(value, info.context)
+    if isinstance(number, bool):
+        raise ValueError("expected a number")
+    return number
+
+
+_Number = Annotated[int, Field(ge=0, lt=1 << 40), BeforeValidator(_worked_out)]
+_Count = Annotated[int, Field(gt=0, lt=1 << 40), BeforeValidator(_worked_out)]
+
+
+class Data(BaseModel):
     """An unknown field is refused, because it could change where values lie."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -39,9 +53,9 @@ class _Data(BaseModel):
         }
 
 
-class Numbered(_Data):
+class Numbered(Data):
     name: str
-    layers: tuple[_Number, ...] = ()
+    layers: tuple[Annotated[int, Field(ge=0, lt=1 << 40)], ...] = ()
     experts: Annotated[int, Field(ge=0, le=MAX_EXPERTS)] = 0
 
     @property
@@ -50,43 +64,66 @@ class Numbered(_Data):
         return (len(self.layers) or 1) * (self.experts or 1)
 
 
-class Heads(_Data):
-    """One axis holds heads, and none may be cut."""
+class Units(Data):
+    """An axis of heads or the like. No cut may fall inside one."""
 
-    axis: _Number
-    count: _Count
-    repeat: bool = False
-    """With more ranks than heads, neighbouring ranks hold the same one."""
+    count: _Number
+    width: _Number = 1
+    noun: str = "heads"
+    shared: bool = False
+    """Several ranks may hold the same unit, under a key that repeats them."""
 
 
 class Tensor(Numbered):
     """A canonical tensor: the largest piece that every key holds whole."""
 
-    shape: tuple[_Number, ...]
-    heads: Heads | None = None
+    shape: tuple[_Number | Units, ...]
 
 
-class RotaryRows(_Data):
-    """In the first `parts`, rotary partners are adjacent rows. Canonically they are half a head apart."""
+class RotaryRows(Data):
+    """Rotary partners are adjacent rows. Canonically they are half a head apart."""
 
     head: _Count
-    parts: _Count
+    parts: _Count | None = None
+    """If only the first parts have that order."""
+
+
+class Pad(Data):
+    """Zeros after the end of the split axis. By default just enough of them to make the split even."""
+
+    multiple: _Count = 1
+    per_rank: Literal["always", "never", "if uneven"] = "always"
+    """Whether each rank's share is such a multiple, or only the whole."""
+    trained: bool = False
+    """The consumer trains these rows like any other, so a source's need not be zero."""
 
 
 class Key(Numbered):
-    """Where it holds experts and has no `{e}` itself, they are stacked on a leading axis."""
+    """A number that its tensors have and its name lacks becomes a leading axis: layers, and then experts."""
 
     holds: Annotated[tuple[str, ...], Field(min_length=1)]
-    """Canonical tensors, which lie side by side along `axis`."""
-    axis: _Number = 0
+    """Canonical tensors, which lie side by side along `split`, or without one along `along`."""
+    along: _Number = 0
+    stacked: bool = False
+    """They lie on a leading axis of their own instead."""
     transposed: bool = False
     rotary: RotaryRows | None = None
-    tp: bool = False
-    """Each rank has an equal share of each part, along `axis`."""
+
+    split: _Number | None = None
+    """The canonical axis of which each tensor-parallel rank has an equal share, part by part."""
+    repeat: bool = False
+    """With more ranks than shared units, neighbouring ranks hold the same one."""
+    pad: Pad | None = None
+    groups: _Count | None = None
+    """The parts take turns so many times, and that fused whole is cut into equal shares."""
     uneven: bool = False
-    """With `tp`: the fused whole is cut instead, as by `torch.chunk`."""
+    """The fused whole is cut as by `torch.chunk`."""
+
     ep: bool = False
-    """Under expert parallelism each rank has an equal run of the experts, and `tp` does not apply."""
+    """Under expert parallelism each rank has an equal run of the experts."""
+    stage: Literal["first", "last", "every"] | None = None
+    """The pipeline stage that holds it, if not that of its layer."""
+
     tied: bool = False
     """Another key has the same values, so this one may be left out."""
     optional: bool = False
@@ -96,7 +133,9 @@ class Key(Numbered):
         return super().size * len(self.holds)
 
 
-class Family(_Data):
+class Family(Data):
+    """A table that was derived from transformers."""
+
     model_class: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
     library: str
     """The version of transformers that it was derived from."""

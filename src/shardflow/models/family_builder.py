@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shardflow.index.boxes import Box, Shape, whole
-from shardflow.models.family import Heads, Key, Numbered, RotaryRows, Tensor, of_expert
+from shardflow.models.family import Key, Numbered, RotaryRows, Tensor, Units, of_expert
 from shardflow.models.skeleton import UnknownModelError
 
 _NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
@@ -91,13 +91,12 @@ class FamilyBuilder:
         found = []
         for key, division in self._divisions.items():
             tensor, stacked = self._live[key], bool(division.experts)
-            cut, heads = tensor.cut, None
-            if cut and cut.heads:
-                heads = Heads(axis=cut.dim - stacked, count=cut.heads, repeat=cut.repeat)
             for name, (start, stop) in division.parts.items():
                 inner = enumerate(tensor.shape[stacked:])
-                shape = tuple(stop - start if axis == division.axis else n for axis, n in inner)
-                found.append(Tensor(name=name, experts=division.experts, shape=shape, heads=heads))
+                shape: list[int | Units] = [stop - start if axis == division.axis else n for axis, n in inner]
+                if (cut := tensor.cut) and cut.heads:
+                    shape[cut.dim - stacked] = _heads(key, cut, tensor.shape[cut.dim])
+                found.append(Tensor(name=name, experts=division.experts, shape=tuple(shape)))
         return found
 
     def live_keys(self) -> list[Key]:
@@ -111,8 +110,9 @@ class FamilyBuilder:
                     name=name,
                     experts=division.experts,
                     holds=tuple(division.parts),
-                    axis=cut.dim - bool(division.experts) if cut else division.axis,
-                    tp=cut is not None,
+                    along=0 if cut else division.axis,
+                    split=cut.dim - bool(division.experts) if cut else None,
+                    repeat=cut is not None and cut.repeat,
                     uneven=cut is not None and not (cut.halves or cut.heads),
                     ep=original.ep,
                     tied=tensor.tied_to is not None,
@@ -175,17 +175,24 @@ class FamilyBuilder:
             raise _no_row(other.name)
         tied = any(self._live[piece.key].tied_to for piece in pieces)
         axis = min(axes, default=0)
-        key = Key(name="", experts=experts, holds=tuple(holds), axis=axis, transposed=transposed, tied=tied)
+        key = Key(name="", experts=experts, holds=tuple(holds), along=axis, transposed=transposed, tied=tied)
         if any(piece.rotary for piece in pieces):
             key = _with_rotary_order(key, other.name, pieces)
         return key, first.box[0][0] if experts and not is_stack else None
+
+
+def _heads(key: str, cut: Cut, length: int) -> Units:
+    if length % cut.heads:
+        raise _no_row(key)
+    noun = "heads" if cut.repeat else "groups of heads"
+    return Units(count=cut.heads, width=length // cut.heads, noun=noun, shared=cut.repeat)
 
 
 def _with_rotary_order(key: Key, name: str, pieces: Sequence[Piece]) -> Key:
     """A row can say only that its first parts have their partners adjacent, each part being whole heads."""
     orders = [piece.rotary for piece in pieces]
     first, ordered = orders[0], len(orders) - orders.count(None)
-    is_plain = len(key.holds) == len(pieces) and not (key.experts or key.axis)
+    is_plain = len(key.holds) == len(pieces) and not (key.experts or key.along)
     if not (first and first.adjacent_in_place and is_plain and orders[:ordered] == [first] * ordered):
         raise _no_row(name)
     return key.model_copy(update={"rotary": RotaryRows(head=first.head, parts=ordered)})

@@ -1,7 +1,7 @@
-"""A model's geometry, and the canonical tensors that it implies."""
+"""A model's geometry. Its family's file tells which tensors follow from that."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 MAX_LAYERS = 10_000
 MAX_EXPERTS = 500_000
@@ -60,51 +60,14 @@ class Model:
     expert_ffn: int = 0
     dense_layers: tuple[int, ...] = ()
     """In a mixture of experts, the layers that have one MLP instead."""
+    sizes: dict[str, int | tuple[int, ...]] = field(default_factory=dict, hash=False)
+    """Those that only its own family has, such as a tower's."""
 
-    def tensors(self) -> Axes:
-        """Canonical names, with `{i}` for the layer and `{e}` for the expert.
-
-        Weights are [out, in]; rotary rows are half-split."""
-        dim, dim_in = Axis(self.dim, "rows"), Axis(self.dim, "columns")
-        return {
-            "embedding": (Axis(self.embedding_rows, "rows"), dim_in),
-            **self._attention("layers.{i}.attention", self.dim),
-            **(self._attention("layers.{i}.cross", self.context_dim) if self.context_dim is not None else {}),
-            "layers.{i}.mlp.norm": (dim,),
-            **self._dense_mlp(),
-            **self._experts(),
-            "norm": (dim,),
-            "head": (Axis(self.vocab, "rows"), dim_in),
-        }
-
-    def _attention(self, block: str, context: int) -> Axes:
-        dim, queries = Axis(self.dim, "rows"), Axis(self.heads, "heads", self.head_dim)
-        keys = Axis(self.kv_heads, "KV heads", self.head_dim, shared=True)
-        norms = [f"{block}.q_norm", f"{block}.k_norm"] if self.qk_norm else []
-        return {
-            f"{block}.norm": (dim,),
-            **_linear(f"{block}.q", queries, Axis(self.dim, "columns"), self.qkv_bias),
-            **_linear(f"{block}.k", keys, Axis(context, "columns"), self.qkv_bias),
-            **_linear(f"{block}.v", keys, Axis(context, "columns"), self.qkv_bias),
-            **_linear(f"{block}.out", dim, queries, self.out_bias),
-            **dict.fromkeys(norms, (Axis(self.head_dim, "rows"),)),
-        }
-
-    def _mlp(self, block: str, width: int) -> Axes:
-        return {
-            **_linear(f"{block}.gate", Axis(width, "rows"), Axis(self.dim, "columns"), self.mlp_bias),
-            **_linear(f"{block}.up", Axis(width, "rows"), Axis(self.dim, "columns"), self.mlp_bias),
-            **_linear(f"{block}.down", Axis(self.dim, "rows"), Axis(width, "columns"), self.mlp_bias),
-        }
-
-    def _dense_mlp(self) -> Axes:
-        return self._mlp("layers.{i}.mlp", self.ffn) if not self.experts or self.dense_layers else {}
-
-    def _experts(self) -> Axes:
-        router: Axes = {
-            "layers.{i}.experts.router": (Axis(self.experts, "experts"), Axis(self.dim, "columns"))
-        }
-        return router | self._mlp("layers.{i}.experts.{e}", self.expert_ffn) if self.experts else {}
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What the expressions in a table may name."""
+        named = self.sizes | {name: value for name, value in vars(self).items() if name != "sizes"}
+        return {name: frozenset(v) if isinstance(v, tuple) else v for name, v in named.items()}
 
     @property
     def is_plausible(self) -> bool:
@@ -116,15 +79,6 @@ class Model:
             and self.layers * self.experts <= MAX_EXPERTS
         )
 
-    def layers_with(self, tensor: str) -> list[int]:
-        """The layers that have a canonical tensor."""
-        layers, dense = range(self.layers), set(self.dense_layers)
-        if tensor in self._experts():
-            return [layer for layer in layers if layer not in dense]
-        if self.experts and tensor in self._dense_mlp():
-            return [layer for layer in layers if layer in dense]
-        return list(layers)
-
     def describe(self) -> str:
         mlp = f"{self.experts} experts of {self.expert_ffn}" if self.experts else f"ffn {self.ffn}"
         text = (
@@ -133,7 +87,3 @@ class Model:
         )
         traits = {"cross-attention": self.context_dim, "tied": self.tied, "rotary v1": self.rope == "v1"}
         return ", ".join([text, *(trait for trait, present in traits.items() if present)])
-
-
-def _linear(name: str, rows: Axis, columns: Axis, bias: bool) -> Axes:
-    return {name: (rows, columns), f"{name}.bias": (rows,)} if bias else {name: (rows, columns)}

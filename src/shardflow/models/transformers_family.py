@@ -54,7 +54,8 @@ def _each_tensor_once(keys: Sequence[Key]) -> list[Key]:
 
 
 def _packing(key: Key) -> object:
-    return key.name, key.holds, key.axis if len(key.holds) > 1 else 0, key.transposed, key.rotary
+    axis = key.along if key.split is None else key.split
+    return key.name, key.holds, axis if len(key.holds) > 1 else 0, key.transposed, key.rotary
 
 
 def _ties(model: Any, skeleton: Skeleton) -> dict[str, str]:

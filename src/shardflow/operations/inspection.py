@@ -93,7 +93,7 @@ def _with_tables(mapped: MappedSource) -> list[Layout]:
     others = (layout for layout in LAYOUTS.values() if layout is not own)
     return [
         own,
-        *(x for x in others if (model and model.family in x.table.families) or (family and x.table.derived)),
+        *(x for x in others if (model and x.holds(model.family)) or (family and x.table.derived)),
     ]
 
 

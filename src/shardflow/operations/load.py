@@ -13,7 +13,6 @@ from shardflow.runtime.budget import Reads
 from shardflow.runtime.devices import choose_device
 from shardflow.runtime.on_torch import TorchBackend
 from shardflow.schema.recipe import Recipe
-from shardflow.source.pipeline_stages import counted_from_zero
 from shardflow.verifier.source_check import check_source
 from shardflow.wording import printable
 from shardflow.writer.loading import load_tensors
@@ -35,5 +34,4 @@ def load_rank(recipe: Recipe, rank: int) -> dict[str, torch.Tensor]:
             tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.files))
     for warning in target.warnings:
         warnings.warn(printable(warning), stacklevel=3)  # the caller of shardflow.load
-    local = target.keymap.target.layout.naming.local_layers
-    return counted_from_zero(tensors, local) if local else tensors
+    return tensors

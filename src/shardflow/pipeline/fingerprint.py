@@ -86,6 +86,7 @@ def fingerprint(
     for side, arrangement in (("source rules", target.keymap.source), ("rules", after)):
         if rules := arrangement.layout.declaration:
             facts[side] = rules.model_dump(include={"name": True, "tensors": {"__all__": _RULE_FACTS}})
+            facts[side] |= {"table": rules.table.model_dump(mode="json")} if rules.table else {}
     return "sha256:" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

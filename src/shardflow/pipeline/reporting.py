@@ -135,8 +135,9 @@ def _usage(planned: Planned) -> str:
     dest, target, after = planned.dest, planned.target, planned.target.keymap.target
     name, files = planned.plan.name, [file.name for file in planned.plan.weights]
     folder, form, config = "DIR" if dest.remote else dest.url, after.form, target.description.config
+    flags = after.layout.resolve(planned.model, form).flags if planned.model else []
     release = Release(
-        dest.url, folder, name, files, target.format.name, form, planned.model, config, target.family
+        dest.url, folder, name, files, target.format.name, form, planned.model, config, target.family, flags
     )
     if target.format is DCP:
         return after.layout.usage(release) if after.layout.format == DCP.name else _DCP_USAGE.format(dest.url)

@@ -8,6 +8,7 @@ from shardflow.index.key_names import lies_in_training_state, matches
 from shardflow.layouts.table import Row
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Weight
+from shardflow.models.configs import HF_FAMILIES
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.wording import Problem
@@ -24,12 +25,15 @@ def usual_sparing(source: Source, mapped: MappedSource, recipe: Recipe) -> Spari
     state = {".".join(path) for path in source.ranks[0] if lies_in_training_state(path)}
     globs = mapped.arrangement.layout.extra_keys.training_state
 
+    model = mapped.identity.model
+    homes = {part: row.key for row in mapped.arrangement.rows for part in row.parts}
+
     def reason(row: Row) -> str | None:
-        if not (row.is_extra or mapped.identity.family):  # no built-in table has such a tensor
+        if model and model.family in HF_FAMILIES and not row.is_extra:  # these have no such tensor
             return None
         if mapped.remapped.origins.get(row.key) in state or any(matches(row.key, glob) for glob in globs):
             return "training state"
-        if mapped.fit.needs_float32(row.key, dtype):
+        if any(mapped.fit.needs_float32(key, dtype) for key in (row.key, homes[row.parts[0]])):
             return "transformers loads it in float32"
         if DTYPES[dtype].size == 2 and row.key.endswith(_ROUTER_BIASES):
             return "a router's bias needs float32"

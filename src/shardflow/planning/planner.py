@@ -135,6 +135,9 @@ class Planner:
         held = row.slabs[own.start : own.stop]
         slabs = [_packed(target, row, parts, list(map(self._canonical, parts)), rank) for parts in held]
         slabs = list(map(transpose, slabs)) if row.transposed else slabs
+        if row.outer:
+            inner = row.stack // row.outer
+            slabs = [stack(slabs[start : start + inner]) for start in range(0, row.stack, inner)]
         return stack(slabs) if row.stack else slabs[0]
 
     def _canonical(self, part: str) -> Node:
@@ -148,7 +151,10 @@ class Planner:
     def _merge_slab(self, key: str, number: int) -> list[Node]:
         row = self._source_rows[key]
         stored: list[Node] = [Slice(rank[key], whole(rank[key].shape)) for rank in self._keymap.ranks]
-        if row.dealt:
+        if row.outer:
+            layer, expert = divmod(number, row.stack // row.outer)
+            ranks = [slab(slab(node, layer), expert) for node in stored]
+        elif row.dealt:
             holder, place = divmod(number, row.stack // len(stored))
             ranks = [slab(stored[holder], place)]
         else:
@@ -165,7 +171,7 @@ def rank_tensors(keymap: KeyMap, rank: int) -> dict[str, Node]:
 
 def _unnumbered(row: Row) -> Row:
     """Its name stays, without numbers, because the tensors of one name lie evenly spaced in a file."""
-    return replace(row, key=_NUMBERS.sub("", row.key), holds=(), stages=(), copy_of=None)
+    return replace(row, key=_NUMBERS.sub("", row.key), holds=(), stages=(), in_file=None)
 
 
 def _merged(keymap: KeyMap, row: Row, parts: Sequence[str], ranks: list[Node]) -> Iterator[Node]:

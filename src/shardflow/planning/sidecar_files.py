@@ -27,12 +27,13 @@ def consumer_files(identity: Identity, layout: Layout, form: Form) -> SidecarFil
         gaps = [f"{translated.origin}: {gap}" for gap in translated.gaps] if translated else []
         needed = f"{layout.name} needs the model's config.json; give it with --model"
         return SidecarFiles(problems=[*gaps, needed] if sidecars.needs_config else [])
-    if model is None or model.family not in layout.table.families:
+    if model is None or not layout.holds(model.family):
         # Quantised weights are only copied, which will do unless more files would have to lead to them.
         is_only_copied = identity.quantised and not layout.naming.pointer
         can_copy = is_only_copied or not layout.detection.needs_description
         return SidecarFiles(problems=[] if can_copy or layout is not identity.layout else [identity.obstacle])
-    own = sidecars.make_files(model, config, form)
+    own, resolved = sidecars.make_files(model, config, form), layout.resolve(model, form)
+    own = SidecarFiles(own.files, [*own.problems, *resolved.refusals], [*own.warnings, *resolved.warnings])
     if translated is None:
         return own
     files = {CONFIG: as_json(config), **own.files}

@@ -19,6 +19,7 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement, KeyMap
 from shardflow.mapping.loose_keys import advice_on_rules
 from shardflow.mapping.tabulation import constants
+from shardflow.models.configs import HF_FAMILIES
 from shardflow.models.family import Family
 from shardflow.planning.accounting import account
 from shardflow.planning.additions import with_pickled_entries
@@ -64,13 +65,13 @@ def legal_tp(arrangement: Arrangement) -> list[int]:
             row.split,
             row.padding,
             row.may_be_uneven,
-            row.stack * row.dealt,
+            row.stack * (row.split is None),
         ): row
         for row in arrangement.rows
         if row.stored_split is not None
     }
     limits = [
-        row.stack if row.dealt else max(axes[row.axis].count for axes in parts)
+        row.stack if row.split is None else max(axes[row.axis].count for axes in parts)
         for (parts, *_), row in kinds.items()
         if row.padding is None and not row.may_be_uneven
     ]
@@ -147,7 +148,7 @@ def _target_layout(source: Source, mapped: MappedSource) -> Layout:
     Two layout files with the same rules are one layout."""
     own = mapped.arrangement.layout
     layout = source.stated_target or (TRANSFORMERS if mapped.identity.family else own)
-    if layout.declaration and own.declaration and layout.declaration.tensors == own.declaration.tensors:
+    if layout.declaration and own.declaration and layout.declaration.rules == own.declaration.rules:
         return own
     return layout
 
@@ -155,7 +156,8 @@ def _target_layout(source: Source, mapped: MappedSource) -> Layout:
 def _kept_variant(source: Source, mapped: MappedSource) -> dict[str, str]:
     """A variant is kept only along with the layout itself. Naming a layout asks for its usual form."""
     before = mapped.arrangement
-    choices = {} if source.stated_target else before.layout.variants.choices
+    variants = before.layout.variants
+    choices = variants.choices if variants.are_kept and not source.stated_target else {}
     return {name: value for name, value in before.form.options.items() if name in choices}
 
 
@@ -181,7 +183,7 @@ def _split_problems(
     """Why the tensors cannot be merged or split as asked, and advice."""
     identity, before, tp, advice = mapped.identity, mapped.arrangement, after.form.tp, []
     problems: list[Problem] = [(row.key, fault) for row in after.rows if (fault := after.uneven(row, tp))]
-    if after.form.ep > 1 and not any(row.dealt for row in after.rows):
+    if after.form.ep > 1 and not (any(row.dealt for row in after.rows) or after.ep_groups > 1):
         reason = identity.obstacle or "Leave out --ep."
         return [f"{after.layout.name} has no expert-parallel plan for this model"], [reason]
     if problems:
@@ -247,14 +249,16 @@ def _form_problems(
         for key, value in recipe.layout_option.items()
         if value not in choices.get(key, ())
     ]
-    if container and layout.only_format and container.name != layout.format:
-        problems.append(f"{layout.name} is written only as {layout.format}, not as {container.name}")
+    if container and container.name not in (layout.only_formats or FORMATS):
+        problems.append(
+            f"{layout.name} is written only as {either(layout.only_formats)}, not as {container.name}"
+        )
     if form.pp > 1 and layout.table.stages is None:
         staged = either(name for name, other in LAYOUTS.items() if other.table.stages)
         problems.append(f"{layout.name} has no pipeline stages; --pp is for {staged}")
     elif form.pp > 1 and model and form.pp > model.layers:
         problems.append(f"{count(model.layers, 'layer')} cannot fill {form.pp} stages")
-    elif form.pp > 1 and container and not (form.chunked or layout.only_format or layout.naming.has_stages):
+    elif form.pp > 1 and container and not (form.chunked or layout.only_formats or layout.naming.has_stages):
         problems.append(f"{layout.name} has stages only as {layout.format}, not as {container.name}")
     if model is None and not mapped.identity.quantised and max(form.pp, mapped.identity.form.pp) > 1:
         problems.append(
@@ -263,8 +267,15 @@ def _form_problems(
     if form.ep > 1 and not layout.table.has_ep:
         dealing = either(name for name, other in LAYOUTS.items() if other.table.has_ep)
         problems.append(f"{layout.name} has no expert parallelism; --ep is for --layout {dealing}")
+    elif form.ep > 1 and layout.table.ep_adds_ranks:
+        if not (model and model.experts) or model.experts % form.ep:
+            problems.append(
+                f"{count(model.experts if model else 0, 'expert')} cannot be dealt to {form.ep} ranks"
+            )
     elif form.ep not in (1, form.tp):
         problems.append(f"the experts lie on the ranks of --tp, so --ep {form.ep} needs --tp {form.ep}")
+    if model and layout is HF and form.tp > 1 and not form.chunked and model.family not in HF_FAMILIES:
+        problems.append(f"hf has {model.family} models only on one rank")
     if (family := mapped.identity.family) and form.tp > 1:
         if layout is HF:
             problems.append(f"hf has {family.model_class} only on one rank; give --layout transformers")

@@ -52,10 +52,10 @@ def translate(mapped: MappedSource, layout: Layout, form: Form, problems: list[P
     if family is not None and layout.table.derived:
         entries = family_table(family, layout.table.derived(family), form)
         homes = rows_by_part(row for row, _ in entries if form.chunked or not row.tied)
-    elif model is not None and layout.table.families:
-        if model.family not in layout.table.families:
-            held = f"only {either(layout.table.families)}"
-            problems.append(f"{layout.name} cannot hold {model.family} models, {held}")
+    elif model is not None and layout.table.has_file:
+        if not layout.holds(model.family):
+            problems.append(_cannot_hold(layout, model))
+            return before.rows
         homes = _homes(model, layout, form)
     else:
         if foreign and (model or not _keeps_names(before.layout, layout, form)):
@@ -81,25 +81,31 @@ def translate(mapped: MappedSource, layout: Layout, form: Form, problems: list[P
         and not (model.has_head or layout.table.head_is_optional or "head" in before.weights)
     ):
         problems += [(row.key, f"{layout.name} needs it, and the model has no head") for row in homes["head"]]
-    if form.pp > 1 and not form.chunked:
+    if not form.chunked and (form.pp > 1 or (form.ep > 1 and layout.table.ep_adds_ranks)):
         problems += [(key, "no rule tells its stage") for key, row in rows.items() if row.is_extra]
     return tuple(rows.values())
 
 
+def _cannot_hold(layout: Layout, model: Model) -> str:
+    if layout is TRANSFORMERS and model.family != "cosmos":
+        return f"transformers' ranks of {model.family} models are made only from hf: convert to that first"
+    return f"{layout.name} cannot hold {model.family} models, only {either(layout.families)}"
+
+
 def _why_not(mapped: MappedSource, layout: Layout) -> str:
-    if layout.declaration is not None:
+    if layout.declaration is not None and not layout.table.has_file:
         return "If these ranks were cut by that file, give it as --source-layout. If not, merge them."
     model = mapped.identity.model
     if family := mapped.identity.family:
-        return f"{family.model_class} has tables only for hf and transformers."
+        return f"The table of {family.model_class} leads only to hf and transformers."
     return f"{layout.name} cannot hold {model.family} models." if model else mapped.identity.obstacle
 
 
 def _keeps_names(source: Layout, target: Layout, form: Form) -> bool:
     """One rank of a declared layout is a plain state dict, as its config describes it."""
     whole = form.tp == 1 or form.chunked
-    is_plain = not target.table.families or bool(target.naming.single)
-    return source.declaration is not None and whole and is_plain
+    is_plain = not target.table.has_file or bool(target.naming.single)
+    return source.declaration is not None and not source.table.has_file and whole and is_plain
 
 
 def _padded_anew(row: Row, mapped: MappedSource, form: Form) -> Row:
@@ -112,7 +118,7 @@ def _padded_anew(row: Row, mapped: MappedSource, form: Form) -> Row:
 def _homes(model: Model, layout: Layout, form: Form) -> dict[str, list[Row]]:
     """The rows that hold each canonical tensor. Only an outer one can have several."""
     homes = rows_by_part(row for row, _ in table(layout, model, form))
-    if len(twins := homes["embedding"]) > 1 and (name := layout.table.tie(model, form)) != "both":
+    if len(twins := homes["embedding"]) > 1 and (name := layout.resolve(model, form).tie) != "both":
         homes["embedding"] = [row for row in twins if row.tied == (name == "head")]
     return homes
 

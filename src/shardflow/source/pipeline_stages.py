@@ -1,7 +1,6 @@
 """A source's pipeline stages, joined into ranks that each span the whole model."""
 
 import re
-from typing import TypeVar
 
 from shardflow.errors import IncompleteError, RequestError
 from shardflow.index.entries import Index, Value
@@ -9,7 +8,6 @@ from shardflow.layouts import NAMINGS
 from shardflow.layouts.table import stage_copy
 from shardflow.wording import count
 
-T = TypeVar("T")
 _LAYER = re.compile(r"\.layers\.([0-9]+)\.")
 
 
@@ -60,11 +58,6 @@ def join_stages(file: str, ranks: list[Index], pp: int) -> tuple[list[Index], se
             numbers = [int(n) for index in own for path in index for n in local.findall(path[-1])]
             before += max(numbers, default=-1) + 1
     return joined, copies
-
-
-def counted_from_zero(stage: dict[str, T], local: re.Pattern[str]) -> dict[str, T]:
-    first = min((int(number) for key in stage for number in local.findall(key)), default=0)
-    return {_shifted(key, local, -first): value for key, value in stage.items()}
 
 
 def _shifted(key: str, local: re.Pattern[str], by: int) -> str:

@@ -10,7 +10,8 @@ from shardflow.errors import RequestError
 from shardflow.formats import read_index
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.settings import Settings, SettingsFile
-from shardflow.models.configs import PARAMS, PRESETS, Config, cosmos_model, hf_model, is_cosmos, parse_json
+from shardflow.models.built_in import hf_model
+from shardflow.models.configs import PARAMS, PRESETS, Config, cosmos_model, is_cosmos, parse_json
 from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.schema.recipe import Recipe

@@ -13,7 +13,7 @@ from shardflow.verifier.file_maps import FileMap, Item
 _LARGEST = 256 << 10
 """A batch is gathered by a copy, which for larger tensors costs more than it saves."""
 _traits = attrgetter(
-    *(each.name for each in fields(Row) if each.name not in ("key", "holds", "copy_of", "stages"))
+    *(each.name for each in fields(Row) if each.name not in ("key", "holds", "in_file", "stages"))
 )
 """All that a row says but its names and stages."""
 

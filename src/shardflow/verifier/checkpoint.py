@@ -40,6 +40,8 @@ class Place:
 
     def unpack(self, batch: Array) -> Array:
         """From the stored box's axes and row order to the canonical ones, behind the batch's own axis."""
+        if self.row.outer:
+            batch = batch[:, 0]
         if self.row.stack:
             batch = batch[:, 0]
         if self.row.transposed and batch.ndim > 2:
@@ -150,6 +152,8 @@ class Checkpoint:
             shape[axis] = on_all_ranks // len(self.ranks)
         if row.transposed:
             shape.reverse()
+        if row.outer:
+            return row.outer, row.stack // row.outer, *shape
         return (self._slabs_per_rank(row), *shape) if row.stack else tuple(shape)
 
     def padding(self, part: str) -> Box | None:
@@ -178,9 +182,8 @@ class Checkpoint:
 
     def places_in(self, rank: int, row: Row, stored_box: Box) -> Iterator[Place]:
         """The other way round: what a box of one rank's tensor holds. The places cover it exactly once."""
-        slabs, axis = range(*stored_box[0]) if row.stack else range(1), fused_axis(row)
+        (slabs, inner), axis = _slabs_in(row, stored_box), fused_axis(row)
         on_earlier_ranks = rank * self._slabs_per_rank(row) if row.dealt else 0
-        inner = stored_box[1:] if row.stack else stored_box
         inner = inner[::-1] if row.transposed else inner
         for slab in (on_earlier_ranks + index for index in slabs):
             for position, part in enumerate(_slab(row, slab)):
@@ -308,6 +311,21 @@ def _slab(row: Row, slab: int) -> tuple[str, ...]:
     return parts[len(parts) * slab // slabs : len(parts) * (slab + 1) // slabs]
 
 
+def _slabs_in(row: Row, stored_box: Box) -> tuple[Iterable[int], Box]:
+    """The slabs of a rank's tensor that a box reaches into, and the box within each."""
+    if row.outer:
+        layers, experts = range(*stored_box[0]), range(*stored_box[1])
+        return [
+            layer * row.stack // row.outer + expert for layer in layers for expert in experts
+        ], stored_box[2:]
+    return (range(*stored_box[0]), stored_box[1:]) if row.stack else (range(1), stored_box)
+
+
+def _leading_box(row: Row, slab: int) -> Box:
+    indices = divmod(slab, row.stack // row.outer) if row.outer else [slab] if row.stack else []
+    return tuple((index, index + 1) for index in indices)
+
+
 def _moved(box: Box, axis: int, distance: int) -> Box:
     return tuple((a + distance, b + distance) if at == axis else (a, b) for at, (a, b) in enumerate(box))
 
@@ -341,7 +359,7 @@ def _places(
         canonical, stored = ((run.canonical, *box[1:]), (run.stored, *box[1:])) if run else (box, box)
         stored = _moved(stored, fused_axis(row), segment.stored_at - segment.start)
         stored = stored[::-1] if row.transposed else stored
-        stored = ((segment.slab, segment.slab + 1), *stored) if row.stack else stored
+        stored = (*_leading_box(row, segment.slab), *stored)
         skips = run is not None and not run.whole_heads
         yield Place(
             segment.rank,

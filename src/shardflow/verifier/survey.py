@@ -56,7 +56,8 @@ class _Survey:
         self._weights = [record for record in records if record.role == "weights"]
         metadata = output.arrangement.layout.naming.folder + dcp_reader.METADATA
         self._metadata = metadata if any(record.name == metadata for record in records) else None
-        self._stages = 1 if output.arrangement.form.chunked else output.arrangement.form.pp
+        form, table = output.arrangement.form, output.arrangement.layout.table
+        self._stages = 1 if form.chunked else form.pp * (form.ep if table.ep_adds_ranks else 1)
         self._expected = [_expected_tensors(output, stage, self._stages) for stage in range(self._stages)]
         self._uneven_rows = [row for row in output.arrangement.rows if row.may_be_uneven]
         self._maps: list[FileMap] = []

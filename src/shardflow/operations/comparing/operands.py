@@ -72,12 +72,9 @@ def _differ_in_form(first: Identity, second: Identity) -> bool:
     """Whether the same key could stand for something else on the other side, even with the ranks merged."""
     if first.layout is not second.layout or first.form.options != second.form.options:
         return True
-    rows = first.layout.table.rows(first.model, first.form) if first.model else ()
+    rows = [row for row, _ in table(first.layout, first.model, first.form)]
     merging = first.form.tp > 1 or second.form.tp > 1
-    return any(
-        row.groups or row.repeats or row.stack or (merging and "{e}" in row.parts[0] and "{e}" not in row.key)
-        for row in rows
-    )
+    return any(row.groups or row.repeats or (row.stack and merging) for row in rows)
 
 
 def _tied_names(mapped: MappedSource, by_table: bool) -> list[str]:

@@ -1,0 +1,39 @@
+"""Whether a request is served by a built-in table, where it could also do without one.
+
+Most tables are younger than the releases of their families. So a request that only copies keys, or cuts
+them by the user's own rules, is still done that way, and makes the release that it always made.
+"""
+
+from shardflow.layouts.hf import HF
+from shardflow.layouts.layout import Layout
+from shardflow.layouts.plain import PLAIN
+from shardflow.layouts.table import Form
+from shardflow.layouts.transformers import TRANSFORMERS
+from shardflow.models.configs import HF_FAMILIES
+from shardflow.schema.recipe import Recipe
+from shardflow.source.fetch import Source
+
+_DENSE = ("llama", "mistral", "qwen2", "qwen3")
+_ALWAYS = {"megatron": _DENSE, "torchtitan": _DENSE}
+"""Elsewhere all of `HF_FAMILIES` are. This is frozen."""
+
+
+def always_applies(layout: Layout, family: str) -> bool:
+    return family == "cosmos" or family in _ALWAYS.get(layout.name, HF_FAMILIES)
+
+
+def needs_a_table(source: Source, layout: Layout, form: Form, recipe: Recipe) -> bool:
+    target = source.stated_target
+    if layout is HF:
+        is_for_a_consumer = target is not None and target.table.has_file and target not in (HF, TRANSFORMERS)
+        return is_for_a_consumer and form.tp == 1
+    if target is PLAIN:
+        return False
+    if (source.manifest and source.manifest.model) or layout.declaration:
+        return True
+    if recipe.model and source.description.model:
+        return True
+    if target is not None and (target is not layout or layout.detection.needs_description):
+        return True
+    has_stages = max(form.pp, form.ep, recipe.pp, recipe.ep) > 1
+    return has_stages or (max(form.tp, recipe.tp) > 1 and not (recipe.split or recipe.replicate))
