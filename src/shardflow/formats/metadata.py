@@ -18,6 +18,10 @@ class Metadata:
     module's name."""
     lost: tuple[str, ...] = ()
     """What cannot be carried over, and why."""
+    container: str | None = None
+    """For a torch file that is written with its tensors in an inner dict: the key of that."""
+    beside: Mapping[str, float | None] = field(default_factory=dict)
+    """The other entries of the outer one."""
 
 
 NO_METADATA = Metadata()

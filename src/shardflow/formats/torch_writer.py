@@ -1,4 +1,4 @@
-"""Writing torch.save: a flat dict in which each tensor owns one contiguous storage.
+"""Writing torch.save: a dict in which each tensor owns one contiguous storage.
 
 `.format_version` is left out: it would let readers assume torch's own record offsets.
 """
@@ -23,13 +23,21 @@ def objection(key: str, dtype: DType, shape: Shape) -> str | None:
 def blueprint(contents: Contents, metadata: Metadata) -> Blueprint:
     items = [(op.text(key), _tensor(str(number), *contents[key])) for number, key in enumerate(contents)]
     payloads = [Payload(key, math.prod(shape) * dtype.size) for key, (dtype, shape) in contents.items()]
+    content = _state_dict(items, metadata)
+    if metadata.container is not None:
+        beside = [(op.text(name), op.plain(value)) for name, value in metadata.beside.items()]
+        content = op.dict_of([(op.text(metadata.container), content), *beside])
+    return _archive(content, payloads)
+
+
+def _state_dict(items: list[tuple[bytes, bytes]], metadata: Metadata) -> bytes:
     if not metadata.modules:
-        return _archive(op.dict_of(items), payloads)
+        return op.dict_of(items)
     modules = op.ordered_dict_of(
         (op.text(path[-1]), op.plain(facts)) for path, facts in metadata.modules.items()
     )
     attributes = op.dict_of([(op.text("_metadata"), modules)])
-    return _archive(op.ordered_dict_of(items) + attributes + pickle.BUILD, payloads)
+    return op.ordered_dict_of(items) + attributes + pickle.BUILD
 
 
 def bare_tensor(key: str, dtype: DType, shape: Shape) -> Blueprint:
@@ -37,7 +45,7 @@ def bare_tensor(key: str, dtype: DType, shape: Shape) -> Blueprint:
     return _archive(_tensor("0", dtype, shape), [Payload(key, math.prod(shape) * dtype.size)])
 
 
-def small(value: list[None] | dict[str, float]) -> bytes:
+def small(value: list[None] | dict[str, object]) -> bytes:
     """A file that torch loads as this value."""
     segments = _archive(op.plain(value), []).segments
     return b"".join(segment for segment in segments if isinstance(segment, bytes))

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from shardflow.errors import RequestError
-from shardflow.layouts.resolution import LayoutFile, as_fields
+from shardflow.layouts.resolution import LayoutFile
+from shardflow.layouts.written_keys import as_fields
 from shardflow.models.built_in import every_short_name
 from shardflow.models.configs import Config
 from shardflow.models.table_files import Section

@@ -26,7 +26,7 @@ def _detect(hints: DetectionHints, model: Model) -> Options:
     """And, where a part of the model has several names, the longest that the keys start with."""
     forms = [name for name in _forms_of_experts(hints.rank) if name != "separate" and model.experts]
     options = {"experts": forms[0]} if forms else {}
-    for name, spellings in HF.resolve(model, Form()).spellings.items():
+    for name, spellings in HF.resolve(model, Form()).spellings:
         found = [each for each in spellings if any(key.startswith(f"{each}.") for key in hints.rank)]
         options |= {name: max(found, key=len)} if found else {}
     return options

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from shardflow.layouts.table import Form
+
 GENERIC_RANK = re.compile(r"(?P<name>.+)-tp-(?P<rank>[0-9]{1,6})-of-(?P<tp>[0-9]{1,6})\.(?:pt|safetensors)")
 STAGED_RANK_NAME = "{name}-stage-{stage}-rank-{rank}-of-{tp}{suffix}"
 STAGED_RANK = re.compile(
@@ -25,6 +27,14 @@ INDEX_SUFFIX = ".index.json"
 
 
 @dataclass(frozen=True)
+class Envelope:
+    """The dict in which a consumer's rank files hold the weights."""
+
+    container: str
+    beside: Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
 class Naming:
     single: Mapping[str, str] = field(default_factory=dict)
     """By suffix, the one name under which the consumer looks for an unsharded model."""
@@ -41,6 +51,7 @@ class Naming:
     always_numbered: bool = False
     placeholder: bool = False
     """The consumer needs NAME.pt to exist beside such ranks."""
+    placeholder_fields: Mapping[str, object] = field(default_factory=dict)
     globbed_suffix: str | None = None
     """The consumer takes every file with this suffix for a rank."""
     pointer: str | None = None
@@ -51,8 +62,14 @@ class Naming:
     """The one that we write into, with its slash."""
     local_layers: re.Pattern[str] | None = None
     """Finds the layer's number in a key, where each stage's files count from 0."""
+    local_experts: re.Pattern[str] | None = None
+    """Likewise the expert's, on each expert-parallel rank."""
+    by_mesh: Callable[[int, int | None, int | None], str] | None = None
+    """In place of a template: a rank's file by its place in tp, and in pp and ep if those are above 1."""
+    envelope: Envelope | None = None
 
     def match(self, file: str) -> re.Match[str] | None:
+        file = file.removeprefix(self.folder)
         return next(filter(None, (pattern.fullmatch(file) for pattern in self.patterns)), None)
 
     @property
@@ -62,9 +79,13 @@ class Naming:
     def has_parts(self, suffix: str) -> bool:
         return "{part}" in self.ranks.get(suffix, "")
 
-    def file(
-        self, name: str, suffix: str, tp: int, pp: int, rank: int, part: int = 0, numbered: bool = False
-    ) -> str:
+    def file(self, name: str, suffix: str, form: Form, rank: int, part: int = 0) -> str:
+        tp, pp, numbered = form.tp, form.pp, form.options.get("files") == "numbered"
+        if self.by_mesh:
+            stage, expert = divmod(rank // tp, form.ep)
+            return self.folder + self.by_mesh(
+                rank % tp, stage if pp > 1 else None, expert if form.ep > 1 else None
+            )
         if tp * pp == 1 and not numbered and not (self.always_numbered and suffix in self.ranks):
             return self.single.get(suffix, name + suffix)
         if pp > 1 and self.staged:

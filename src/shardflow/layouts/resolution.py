@@ -3,28 +3,26 @@
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from string import Template
-from typing import Any
-
-from pydantic import ValidationError
 
 from shardflow.errors import RequestError
 from shardflow.index.dtypes import DTYPES
 from shardflow.layouts.table import Constant, Form
+from shardflow.layouts.written_keys import USUAL_STAGES, as_key, surviving, with_biases
 from shardflow.models.built_in import tensors_of
 from shardflow.models.expressions import Variables, evaluate
-from shardflow.models.family import Key, Tensor, in_layer
-from shardflow.models.model import Model
+from shardflow.models.family import Key, in_layer
+from shardflow.models.model import MAX_EXPERTS, Model
 from shardflow.models.table_files import Buffer, Section, lineage, read_table
-from shardflow.wording import field_faults
 
 _TABLES = Path(__file__).parent / "tables"
 _DEEPEST_NAME = 8
 _LONGEST_NAME = 1000
-_Written = dict[str, Any]
+_Spelling = Callable[[str], str]
+"""Fills in the `$names` of a text."""
 
 
 class LayoutFile(Section):
@@ -32,21 +30,25 @@ class LayoutFile(Section):
     """The layout that it starts from, with each family's exceptions to that."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Resolved:
-    """As in `Section`."""
+    """What all the sections that apply say together."""
 
-    keys: list[Key] = field(default_factory=list)
-    ruled_out: list[str] = field(default_factory=list)
+    keys: Sequence[Key] = ()
+    ruled_out: Sequence[str] = ()
     """The keys that only other models of the family have."""
-    constants: list[Constant] = field(default_factory=list)
-    spellings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    constants: Sequence[Constant] = ()
+    unread: Sequence[str] = ()
+    """The constants that a source may have with any value."""
+    spellings: Sequence[tuple[str, tuple[str, ...]]] = ()
+    """The names that have several."""
     tie: str = "both"
-    drafts: list[str] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    refusals: list[str] = field(default_factory=list)
-    refusals_as_source: list[str] = field(default_factory=list)
+    drafts: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    refusals: Sequence[str] = ()
+    refusals_as_source: Sequence[str] = ()
+    doubts: Sequence[str] = ()
 
 
 @functools.cache
@@ -56,13 +58,13 @@ def layout_file(name: str) -> LayoutFile:
 
 def resolve(name: str, file: LayoutFile, model: Model, form: Form) -> Resolved:
     options: dict[str, str | None] = defaultdict(lambda: None, form.options)
-    variables = model.variables | {"tp": form.tp, "pp": form.pp, "ep": form.ep, "chunked": form.chunked}
-    variables |= {"option": options}
+    mesh = {"tp": form.tp, "pp": form.pp, "ep": form.ep, "chunked": form.chunked, "option": options}
+    variables = model.variables | mesh
     try:
         sections = list(_active(_sections(name, file, model.family), variables))
         return _combined(sections, model, form, variables)
     except ValueError as error:
-        raise RequestError(f"the table of {name} is not valid for this model", [str(error)]) from None
+        raise RequestError(f"the table of {name} is not valid", [str(error)]) from None
 
 
 def _sections(name: str, file: LayoutFile, family: str) -> Iterator[Section]:
@@ -81,37 +83,51 @@ def _active(sections: Iterable[Section], variables: Variables) -> Iterator[Secti
 
 
 def _combined(sections: Sequence[Section], model: Model, form: Form, variables: Variables) -> Resolved:
-    resolved, tensors = Resolved(), tensors_of(model)
     names = {name: text for section in sections for name, text in section.names.items()}
-    resolved.spellings = {name: texts for name, texts in names.items() if isinstance(texts, tuple)}
-    names |= {name: form.options.get(name, texts[0]) for name, texts in resolved.spellings.items()}
+    spellings = [(name, texts) for name, texts in names.items() if isinstance(texts, tuple)]
+    names |= {name: form.options.get(name, texts[0]) for name, texts in spellings}
     spell = functools.partial(_spelt, {**variables, **names})
 
-    written: dict[str, _Written] = {}
-    buffers: dict[str, Buffer | None] = {}
-    has_biases = True
-    for section in sections:
-        written = _overruled(written, {spell(key): entry for key, entry in section.keys.items()})
-        buffers |= {spell(key): buffer for key, buffer in section.buffers.items()}
-        has_biases = has_biases if section.biases is None else section.biases
-        resolved.tie = section.tie or resolved.tie
-        resolved.drafts += map(spell, section.drafts)
-        resolved.flags += map(spell, section.flags)
-        resolved.warnings += [spell(section.warn)] if section.warn else []
-        resolved.refusals += [spell(section.refuse)] if section.refuse else []
-        resolved.refusals_as_source += [spell(section.refuse)] if section.refuse_as_source else []
+    keys, ruled_out = _keys(sections, spell, model, variables)
+    written = {spell(name): buffer for section in sections for name, buffer in section.buffers.items()}
+    taken = {key.name for key in keys}
+    buffers = {name: buffer for name, buffer in written.items() if buffer and name not in taken}
+    constants = (
+        each for name, buffer in buffers.items() for each in _constants(name, buffer, model, variables)
+    )
+    return Resolved(
+        keys,
+        ruled_out,
+        constants=sorted(constants, key=lambda each: each.layer),
+        unread=[name for name, buffer in buffers.items() if not buffer.is_read],
+        spellings=spellings,
+        tie=next((section.tie for section in reversed(sections) if section.tie), "both"),
+        drafts=[spell(glob) for section in sections for glob in section.drafts],
+        flags=[spell(flag) for section in sections for flag in section.flags],
+        warnings=[spell(section.warn) for section in sections if section.warn],
+        refusals=[spell(section.refuse) for section in sections if section.refuse],
+        refusals_as_source=[spell(section.refuse) for section in sections if section.refuse_as_source],
+        doubts=[spell(section.doubt) for section in sections if section.doubt],
+    )
 
-    for name, fields in _with_biases(written, has_biases):
+
+def _keys(
+    sections: Sequence[Section], spell: _Spelling, model: Model, variables: Variables
+) -> tuple[list[Key], list[str]]:
+    """The model's, and the names of those that only other models of its family have."""
+    written = surviving({spell(name): entry for name, entry in section.keys.items()} for section in sections)
+    has_biases = next((each.biases for each in reversed(sections) if each.biases is not None), True)
+    stages = USUAL_STAGES | {part: stage for section in sections for part, stage in section.stages.items()}
+    tensors, keys, ruled_out = tensors_of(model), [], []
+    for name, fields in with_biases(written, has_biases):
         if not all(part in tensors for part in fields["holds"]):
             continue
-        if parts := _if_all_there([tensors[part] for part in fields["holds"]]):
-            fields |= {"stage": spell(str(fields["stage"]))} if fields.get("stage") else {}
-            resolved.keys.append(_key(name, fields, parts, model, variables))
+        parts = [tensor for part in fields["holds"] if (tensor := tensors[part])]
+        if len(parts) == len(fields["holds"]) and (key := as_key(name, fields, parts, stages, variables)):
+            keys.append(key)
         else:
-            resolved.ruled_out.append(name)
-    constants = (each for item in buffers.items() for each in _constants(*item, tensors, variables))
-    resolved.constants = sorted(constants, key=lambda each: each.layer)
-    return resolved
+            ruled_out.append(name)
+    return keys, ruled_out
 
 
 def _spelt(names: Mapping[str, object], text: str) -> str:
@@ -128,63 +144,13 @@ def _spelt(names: Mapping[str, object], text: str) -> str:
     return text
 
 
-def as_fields(entry: str | Mapping[str, Any]) -> _Written:
-    fields: _Written = {"holds": entry} if isinstance(entry, str) else dict(entry)
-    holds = fields.get("holds") or ""
-    return fields | {"holds": [*map(str, holds)] if isinstance(holds, list) else str(holds).split()}
-
-
-def _overruled(
-    earlier: dict[str, _Written], later: Mapping[str, str | _Written | None]
-) -> dict[str, _Written]:
-    own = {name: as_fields(entry) for name, entry in later.items() if entry is not None}
-    taken = {part for fields in own.values() for part in fields["holds"]}
-    kept = (item for item in earlier.items() if item[0] not in later and taken.isdisjoint(item[1]["holds"]))
-    return dict(kept) | own
-
-
-def _with_biases(written: dict[str, _Written], has_biases: bool) -> Iterator[tuple[str, _Written]]:
-    """A bias that is added after the ranks' sum is never split."""
-    stated = {part for fields in written.values() for part in fields["holds"]}
-    for name, fields in written.items():
-        weight = {field: value for field, value in fields.items() if field != "bias"}
-        yield name, weight
-        biases = [f"{part}.bias" for part in fields["holds"]]
-        is_wanted = has_biases and evaluate(fields.get("bias", True), {}) and stated.isdisjoint(biases)
-        if name.endswith(".weight") and is_wanted:
-            by_rows = str(fields.get("split")) in ("0", "None")
-            traits = weight if by_rows else {f: v for f, v in weight.items() if f in ("stage", "ep")}
-            yield f"{name.removesuffix('weight')}bias", traits | {"holds": biases, "transposed": False}
-
-
-def _if_all_there(parts: list[Tensor | None]) -> list[Tensor]:
-    return [] if None in parts else list(filter(None, parts))
-
-
-def _key(name: str, fields: _Written, parts: list[Tensor], model: Model, variables: Variables) -> Key:
-    """Outside the layers, the final norm and the head lie on the last stage, and all else on the first."""
-    first = parts[0]
-    stage = (
-        None if first.name.startswith("layers.") else "last" if first.name in ("norm", "head") else "first"
-    )
-    own: _Written = {"name": name, "layers": first.layers, "experts": first.experts}
-    own["holds"] = [part.name for part in parts]
-    if own["holds"] == ["head"] and model.tied:
-        own |= {"holds": ["embedding"], "tied": True}
-    if any((part.layers, part.experts) != (first.layers, first.experts) for part in parts):
-        raise ValueError(f"{name}: its tensors are not in the same layers")
-    try:
-        return Key.model_validate({"stage": stage} | fields | own, context=variables)
-    except ValidationError as error:
-        raise ValueError(f"{name}: {'; '.join(field_faults(error.errors(), Key.model_fields))}") from None
-
-
-def _constants(
-    name: str, buffer: Buffer | None, tensors: Mapping[str, Tensor | None], variables: Variables
-) -> Iterator[Constant]:
-    if buffer is None or (beside := tensors.get(buffer.beside)) is None:
+def _constants(name: str, buffer: Buffer, model: Model, variables: Variables) -> Iterator[Constant]:
+    if (beside := tensors_of(model).get(buffer.beside)) is None:
         return
-    shape = () if buffer.length is None else (evaluate(buffer.length, variables),)
-    data = struct.pack("<f", buffer.value) * (shape[0] if shape else 1)
-    for layer in beside.layers:
+    value, length = evaluate(buffer.value, variables), evaluate(buffer.length, variables)
+    is_a_number = isinstance(value, int | float) and abs(value) < 1e38
+    if not is_a_number or not (length is None or (isinstance(length, int) and 0 < length < MAX_EXPERTS)):
+        raise ValueError(f"{name}: expected a number as its value, and a length below {MAX_EXPERTS:,}")
+    shape, data = () if length is None else (length,), struct.pack("<f", value) * (length or 1)
+    for layer in beside.layers or [0]:
         yield Constant(in_layer(name, layer), DTYPES["float32"], shape, data, buffer.meaning, layer)

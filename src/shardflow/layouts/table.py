@@ -77,7 +77,7 @@ class Row:
     stack: int = 0
     """The number of slabs on its leading axes, if it has any. `holds` then lists their parts in order."""
     outer: int = 0
-    """The length of the first leading axis, where there are two: for layers, and for experts."""
+    """The length of the first leading axis, where there are two."""
     dealt: bool = False
     """Each rank gets an equal run of the experts. They are split too only where the ranks make DCP chunks."""
     along: int = 0

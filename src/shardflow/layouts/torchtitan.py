@@ -18,6 +18,8 @@ from shardflow.layouts.settings import Sidecars
 from shardflow.layouts.table import COPY, Options
 from shardflow.models.model import Model
 
+_ROUTERS = (".moe.router.gate.weight", ".feed_forward.router.gate.weight")
+
 
 def _is_older(hints: DetectionHints) -> bool:
     return "layers.0.attention.wq.weight" in hints.rank and hints.has(".feed_forward.w2.weight")
@@ -25,6 +27,8 @@ def _is_older(hints: DetectionHints) -> bool:
 
 def _recognises(hints: DetectionHints) -> bool:
     """The older names are also Meta's and, with qk norms, those of Cosmos without its prefix."""
+    if "tok_embeddings.weight" in hints.rank and any(map(hints.has, _ROUTERS)):
+        return True
     if not _is_older(hints):
         return any(key.startswith("layers.0.attention.qkv_linear.") for key in hints.rank)
     is_cosmos = hints.family == "cosmos" or hints.has(".cross_attention.wq.weight")
@@ -32,7 +36,10 @@ def _recognises(hints: DetectionHints) -> bool:
 
 
 def _detect(hints: DetectionHints, model: Model) -> Options:
-    return {"names": "older"} if _is_older(hints) else {"names": "fused"} if hints.has(".wqkv.weight") else {}
+    if hints.has(".wqkv.weight") or hints.has(".w13.weight"):
+        return {"names": "fused"}
+    is_older = any(".moe.experts." in key for key in hints.rank) if model.experts else _is_older(hints)
+    return {"names": "older"} if is_older else {}
 
 
 def _usage(release: Release) -> str:

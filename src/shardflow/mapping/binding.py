@@ -54,10 +54,12 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
     if model is not None:
         remapped = _restore_prefix(remapped, layout, known)
     remapped = _without(remapped, resolved.drafts, Reason.DRAFT)
+    remapped = _without(remapped, resolved.unread, Reason.RECOMPUTED)
     if recipe.default_remap:
         remapped = _without(remapped, layout.extra_keys.training_state, Reason.TRAINING_STATE)
     loose = LooseKeys(identity, recipe, source.manifest.splits if source.manifest else {})
     problems: list[Problem] = [*map(str, remapped.unused_rules), *resolved.refusals_as_source]
+    problems += [] if source.manifest or source.stated_source else resolved.doubts
     arrangement = _arrange(source, identity, remapped, known, resolved, loose, problems)
     problems += loose.problems
     faults = {row.key: _misfit(arrangement, row, remapped.ranks, identity) for row in arrangement.rows}
@@ -136,7 +138,7 @@ def _as_padded(row: Row, tensor: Tensor, tp: int) -> Row:
     """The multiple is a setting of the job that saved it, so a source may have any."""
     if row.padding is None or row.padding.multiple == 1 or (row.stored_split or 0) >= len(tensor.shape):
         return row
-    return replace(row, length=tensor.shape[row.stored_split or 0] * tp)
+    return replace(row, length=tensor.shape[row.stored_split or 0] * tp // row.fused)
 
 
 def _misfit(arrangement: Arrangement, row: Row, ranks: list[Rank], identity: Identity) -> str | None:

@@ -24,6 +24,7 @@ def setting_conflicts(config: Config, stated: Config) -> list[str]:
         "factor": scaling.get("factor"),
         "vocab_size": config["vocab_size"],
     }
+    given |= {name: config[name] or False for name in stated if name in config and name not in given}
 
     def agrees(name: str) -> bool:
         ours, theirs = given[name], stated[name]

@@ -36,7 +36,8 @@ from shardflow.wording import either, some
 
 
 def plain_form(source: Source, ranks: list[Rank]) -> Form:
-    return Form(len(ranks), source.pp, any(isinstance(tensor, Chunked) for tensor in ranks[0].values()))
+    chunked = any(isinstance(tensor, Chunked) for tensor in ranks[0].values())
+    return Form(len(ranks), source.pp, chunked, ep=source.ep)
 
 
 def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bool = False) -> Identity:

@@ -22,20 +22,19 @@ def fault_of(key: Key, parts: Sequence[_Axes | None], form: Form, ep_adds_ranks:
 
 
 def _of_numbers(key: Key, form: Form, ep_adds_ranks: bool) -> Iterator[str]:
-    stacks_layers = bool(key.layers) and "{i}" not in key.name
-    stacks_experts = bool(key.experts) and "{e}" not in key.name
     if ("{i}" in key.name and not key.layers) or ("{e}" in key.name and not key.experts):
         yield "its name has a number that its tensors do not have"
     if any(len(key.layers) > 1 and "{i}" not in part for part in key.holds) or len({*key.holds}) < len(
         key.holds
     ):
         yield "it holds a tensor twice"
-    if key.stacked and (stacks_layers or stacks_experts):
-        yield "it cannot stack its parts as well as layers or experts"
-    if stacks_layers and not form.chunked and (form.pp > 1 or stacks_experts):
-        yield "only DCP can stack the layers of several stages, or layers of stacked experts"
-    if key.ep and not (stacks_experts or (key.experts and ep_adds_ranks)):
-        yield "ep needs stacked experts"
+    if len(key.leading) > 2:
+        yield "it can stack only two of layers, experts and parts"
+    if key.stacks_layers and form.pp > 1 and not form.chunked:
+        yield "only DCP can stack the layers of several stages"
+    is_dealt_by_slab = key.stacks_experts and len(key.leading) == 1
+    if key.ep and not (key.experts if ep_adds_ranks else is_dealt_by_slab):
+        yield "ep needs a key that stacks experts, and nothing else"
 
 
 def _of_fields(key: Key) -> Iterator[str]:
@@ -46,8 +45,6 @@ def _of_fields(key: Key) -> Iterator[str]:
         yield f"{' and '.join(cuts)} exclude each other"
     if key.along and key.split is not None:
         yield "split and along exclude each other"
-    if key.pad and len(key.holds) > 1:
-        yield "only a single tensor can be padded"
     if key.rotary and (key.split or key.along or key.pad or key.uneven):
         yield "rotary needs whole heads along dim 0"
 
@@ -58,7 +55,7 @@ def _of_shapes(key: Key, slab: list[_Axes]) -> Iterator[str]:
         yield f"its tensors have no dim {axis}"
     if key.transposed and dims != 2:
         yield "only a matrix can be transposed"
-    fused = None if key.stacked else axis
+    fused = None if key.stacked or key.pad else axis
     if len({(len(axes), *(a.length for n, a in enumerate(axes) if n != fused)) for axes in slab}) > 1:
         yield "its tensors have shapes that cannot be joined"
     if key.groups and any(axes[axis].length % key.groups for axes in slab):

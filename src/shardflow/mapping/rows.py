@@ -1,5 +1,6 @@
 """A table's keys written out as rows: one for each layer and expert, with its padding and its stage."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +44,7 @@ def write_out(
             if own != checked and (fault := fault_of(key, own, form, placing.ep_adds_ranks)):
                 raise RequestError(f"the table of {title} is not valid", [f"{name}: {fault}"])
             checked, held = own, {part: axes[part] for part in parts}
-            row = _row(key, name, places, tuple(parts), held, form, placing)
+            row = _row(key, name, tuple(parts), held, form, placing)
             yield from ((placed, held) for placed in _placed(row, key, places, form, placing))
 
 
@@ -69,16 +70,12 @@ def _instances(key: Key) -> dict[str, list[_Place]]:
 def _row(
     key: Key,
     name: str,
-    places: list[_Place],
     parts: tuple[str, ...],
     axes: Axes,
     form: Form,
     placing: Placing,
 ) -> Row:
-    has_layers, has_experts = (
-        bool(key.layers) and "{i}" not in key.name,
-        key.experts and "{e}" not in key.name,
-    )
+    leading = key.leading
     is_whole = key.ep and form.ep > 1 and not placing.ep_adds_ranks
     split = COPY if is_whole else key.split
     padding = Padding(**dict(key.pad)) if key.pad and split is not None else None
@@ -95,8 +92,8 @@ def _row(
         repeats=key.repeat and not is_whole,
         may_be_uneven=key.uneven and not is_whole,
         transposed=key.transposed,
-        stack=len(places) if has_layers or has_experts else len(parts) * key.stacked,
-        outer=len(key.layers) if has_layers and has_experts else 0,
+        stack=math.prod(leading) if leading else 0,
+        outer=leading[0] if len(leading) > 1 else 0,
         dealt=is_whole or (key.ep and placing.ep_adds_ranks and form.chunked),
         tied=key.tied,
     )

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 import operator
 import threading
 from collections.abc import Mapping
@@ -15,7 +16,9 @@ _OPERATORS = {
     kind: simpleeval.DEFAULT_OPERATORS[kind]
     for kind in (ast.Add, ast.Sub, ast.USub, ast.Mult, ast.FloorDiv, ast.Not, *_COMPARISONS)
 } | {ast.Mod: lambda number, divisor: operator.index(number) % divisor}
-_EVALUATOR = simpleeval.SimpleEval(_OPERATORS, {"len": len, "min": min, "max": max}, allowed_attrs={})
+_EVALUATOR = simpleeval.SimpleEval(
+    _OPERATORS, {"len": len, "min": min, "max": max, "sqrt": math.sqrt}, allowed_attrs={}
+)
 _EVALUATOR.nodes.pop(ast.JoinedStr)
 _IN_USE = threading.Lock()
 _FAULTS = (simpleeval.InvalidExpression, SyntaxError, ArithmeticError, LookupError, TypeError, RecursionError)

@@ -24,6 +24,7 @@ from shardflow.models.model import MAX_EXPERTS
 
 _MOST = 16 * MAX_EXPERTS
 """Three matrices for each expert, in each of four lists, and room for the rest."""
+Stage = Literal["first", "last", "every"]
 
 
 def _worked_out(value: object, info: ValidationInfo) -> object:
@@ -121,7 +122,7 @@ class Key(Numbered):
 
     ep: bool = False
     """Under expert parallelism each rank has an equal run of the experts."""
-    stage: Literal["first", "last", "every"] | None = None
+    stage: Stage | None = None
     """The pipeline stage that holds it, if not that of its layer."""
 
     tied: bool = False
@@ -131,6 +132,24 @@ class Key(Numbered):
     @property
     def size(self) -> int:
         return super().size * len(self.holds)
+
+    @property
+    def stacks_layers(self) -> bool:
+        return bool(self.layers) and "{i}" not in self.name
+
+    @property
+    def stacks_experts(self) -> bool:
+        return bool(self.experts) and "{e}" not in self.name
+
+    @property
+    def leading(self) -> list[int]:
+        """The lengths of the axes on which it stacks its tensors."""
+        axes = [
+            (self.stacks_layers, len(self.layers)),
+            (self.stacks_experts, self.experts),
+            (self.stacked, len(self.holds)),
+        ]
+        return [length for is_stacked, length in axes if is_stacked]
 
 
 class Family(Data):

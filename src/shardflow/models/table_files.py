@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import yaml
 
-from shardflow.models.family import Data
+from shardflow.models.family import Data, Stage
 
 _FAMILIES = Path(__file__).parent / "families"
 Expression = bool | int | str
@@ -17,12 +17,14 @@ Expression = bool | int | str
 class Buffer(Data):
     """float32 values that are the same in every model, and that the consumer insists on."""
 
-    value: float
+    value: float | str
     meaning: str
     beside: str
-    """A canonical tensor. Each layer that has that has the buffer."""
+    """A canonical tensor. The buffer is in each layer that has it, or outside the layers if that is."""
     length: Expression | None = None
     """Without one it is a scalar."""
+    is_read: bool = True
+    """If the consumer never reads it, a source's may hold anything."""
 
 
 class Section(Data):
@@ -33,10 +35,13 @@ class Section(Data):
     """For `$name` in a key. Of several spellings a source may have any, and the first is written."""
     keys: dict[str, str | dict[str, Any] | None] = {}
     """Each has the fields of a `Key`, or only what it holds. It replaces the earlier keys that have its name
-    or any of its tensors. A key that ends in `.weight` brings its `.bias`, unless it says `bias: false`."""
+    or any of its tensors. A key that ends in `.weight` brings its `.bias`, unless it says `bias: false`.
+    With a `when`, it is only in the layers `i` for which that holds."""
     biases: bool | None = None
     """False where no key brings one."""
     buffers: dict[str, Buffer | None] = {}
+    stages: dict[Literal["embedding", "tower", "norm", "head"], Stage] = {}
+    """Where the tensors outside the layers lie: `tower` is all but those three. A key may say otherwise."""
     tie: Literal["embedding", "head", "both"] | None = None
     """Under which name a tied embedding is written."""
     drafts: tuple[str, ...] = ()
@@ -48,6 +53,8 @@ class Section(Data):
     """Why the consumer would not run such a model rightly."""
     refuse_as_source: bool = False
     """The consumer cannot have made one either."""
+    doubt: str = ""
+    """Why a source in this form is read only on the word of a manifest, or of --source-layout."""
     cases: tuple["Section", ...] = ()
 
 

@@ -5,6 +5,7 @@ import warnings
 import torch
 
 from shardflow.errors import RequestError
+from shardflow.mapping.keymap import Arrangement
 from shardflow.pipeline import stages
 from shardflow.pipeline.job import Job
 from shardflow.planning.planner import rank_tensors
@@ -19,15 +20,11 @@ from shardflow.writer.loading import load_tensors
 
 
 def load_rank(recipe: Recipe, rank: int) -> dict[str, torch.Tensor]:
-    if not isinstance(rank, int) or not 0 <= rank < recipe.tp * recipe.pp:
-        mesh = f"tp={recipe.tp}" + (f" and pp={recipe.pp}" if recipe.pp > 1 else "")
-        raise RequestError(
-            f"there is no rank {rank!r} at {mesh}: ranks count from 0 to {recipe.tp * recipe.pp - 1}"
-        )
     target_device = choose_device(recipe.device)
     with Job(recipe) as job:
         source = stages.fetch(job)
         target = resolve_target(source, stages.remap(job, source), recipe, "load")
+        _check_rank(rank, target.keymap.target)
         with job.stage("load"), source.pinned():
             check_source(source.url, target.keymap, recipe.memory, TorchBackend(target_device))
             nodes = rank_tensors(target.keymap, rank)
@@ -35,3 +32,12 @@ def load_rank(recipe: Recipe, rank: int) -> dict[str, torch.Tensor]:
     for warning in target.warnings:
         warnings.warn(printable(warning), stacklevel=3)  # the caller of shardflow.load
     return tensors
+
+
+def _check_rank(rank: object, ranks: Arrangement) -> None:
+    if not isinstance(rank, int) or not 0 <= rank < ranks.tp * ranks.pp:
+        outer = (("pp", ranks.form.pp), ("ep", ranks.ep_groups))
+        mesh = f"tp={ranks.tp}" + "".join(f" and {axis}={size}" for axis, size in outer if size > 1)
+        raise RequestError(
+            f"there is no rank {rank!r} at {mesh}: ranks count from 0 to {ranks.tp * ranks.pp - 1}"
+        )

@@ -1,7 +1,9 @@
 """Which rank of a mesh saves which chunk of each tensor, as it would with FSDP over tensor parallelism."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardflow.index.boxes import Box, Shape, extent, nbytes, whole, with_axis
 from shardflow.index.chunks import shard_of
@@ -22,6 +24,8 @@ def deal_chunks(arrangement: Arrangement, mesh: ParallelDims) -> dict[int, list[
     """A chunk that several ranks hold is saved once, by the one with the least to write so far.
 
     Those come last, so that up to there all files have the same structure and one read feeds them all."""
+    groups = arrangement.ep_groups
+    mesh = replace(mesh, dp_replicate=mesh.dp_replicate * groups, world_size=-1)
     dealt: dict[int, list[tuple[str, Box]]] = defaultdict(list)
     load = [0] * mesh.world_size
 
@@ -37,7 +41,10 @@ def deal_chunks(arrangement: Arrangement, mesh: ParallelDims) -> dict[int, list[
     for row in sorted(arrangement.rows, key=lambda row: mesh.tp > 1 and row.stored_split is None):
         dtype, shape = arrangement.weights[row.parts[0]].dtype, arrangement.stored_shape(row)
         everyone = iter([(whole(shape), _stage(mesh, row.stages[0]))])
-        deal(row.key, dtype, _chunks(row, shape, mesh) if is_sharded(dtype, shape) else everyone)
+        if row.dealt and row.split is not None:
+            deal(row.key, dtype, _expert_chunks(row, shape, mesh, groups))
+        else:
+            deal(row.key, dtype, _chunks(row, shape, mesh) if is_sharded(dtype, shape) else everyone)
     for each in arrangement.constants:
         deal(each.key, each.dtype, iter([(whole(each.shape), _stage(mesh, each.stage))]))
     return dict(sorted(dealt.items()))
@@ -46,6 +53,22 @@ def deal_chunks(arrangement: Arrangement, mesh: ParallelDims) -> dict[int, list[
 def _stage(mesh: ParallelDims, stage: int) -> range:
     size = mesh.world_size // mesh.pp
     return range(stage * size, (stage + 1) * size)
+
+
+def _expert_chunks(row: Row, shape: Shape, mesh: ParallelDims, groups: int) -> _Held:
+    """Each expert is saved by itself, since a loader reads a whole chunk for any piece of it. Consecutive
+    experts lie on one of the expert-parallel groups, and TP cuts each fused part."""
+    split, axis, experts = row.stored_split or 0, len(row.leading) - 1, row.leading[-1]
+    for layer, stage in enumerate(row.stages):
+        ranks = _stage(mesh, stage)
+        size, full = (
+            len(ranks) // groups,
+            with_axis(whole(shape), 0, layer, layer + 1) if axis else whole(shape),
+        )
+        for expert, part, rank in itertools.product(range(experts), range(row.fused), range(mesh.tp)):
+            box = shard_of(with_axis(full, axis, expert, expert + 1), split, row.fused, part)
+            first = expert * groups // experts * size
+            yield shard_of(box, split, mesh.tp, rank), ranks[first + rank : first + size : mesh.tp]
 
 
 def _chunks(row: Row, shape: Shape, mesh: ParallelDims) -> _Held:

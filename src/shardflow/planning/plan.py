@@ -116,7 +116,11 @@ def _rank_files(
     recipe: Recipe,
 ) -> tuple[list[WeightFile], list[SmallFile]]:
     naming, numbered = after.layout.naming, after.form.options.get("files") == "numbered"
-    file = functools.partial(naming.file, name, container.suffix, after.tp, after.pp, numbered=numbered)
+    file = functools.partial(naming.file, name, container.suffix, after.form)
+    envelope = naming.envelope if naming.match(file(0)) else None
+    metadata = (
+        replace(metadata, container=envelope.container, beside=envelope.beside) if envelope else metadata
+    )
     is_one_rank = after.tp * after.pp == 1
     indexed = container.has_parts and is_one_rank and not (numbered or naming.has_parts(container.suffix))
     limit = recipe.max_file_size if indexed or naming.has_parts(container.suffix) else math.inf
@@ -136,9 +140,8 @@ def _rank_files(
         return weights, [SmallFile(file(0) + INDEX_SUFFIX, "index", _index(weights))]
     if not (naming.placeholder and naming.match(file(0))):
         return weights, []
-    return weights, [
-        SmallFile(f"{name}.pt", "placeholder", torch_writer.small({PLACEHOLDER_FIELD: after.tp}))
-    ]
+    fields = {**naming.placeholder_fields, PLACEHOLDER_FIELD: after.tp}
+    return weights, [SmallFile(f"{name}.pt", "placeholder", torch_writer.small(fields))]
 
 
 def _chunk_files(

@@ -260,7 +260,7 @@ def _form_problems(
         problems.append(f"{count(model.layers, 'layer')} cannot fill {form.pp} stages")
     elif form.pp > 1 and container and not (form.chunked or layout.only_formats or layout.naming.has_stages):
         problems.append(f"{layout.name} has stages only as {layout.format}, not as {container.name}")
-    if model is None and not mapped.identity.quantised and max(form.pp, mapped.identity.form.pp) > 1:
+    if model is None and not mapped.identity.quantised and max(form.pp, mapped.arrangement.pp) > 1:
         problems.append(
             f"without a table, stages are neither joined nor made. {mapped.identity.obstacle}".strip()
         )

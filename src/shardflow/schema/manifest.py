@@ -59,6 +59,8 @@ class SourceRecord(Record):
     layout: str
     tp: int
     pp: int = 1
+    ep: int = 1
+    """Only where expert parallelism added ranks."""
     files: tuple[SourceFile, ...]
 
 
@@ -69,7 +71,7 @@ class Mesh(Record):
     cp: int = 1
     tp: int = 1
     ep: int = 1
-    """These are the ranks of `tp` again, and add none."""
+    """In `megatron` these multiply the others. Elsewhere they are the ranks of `tp` again."""
 
 
 class ConfigCheck(Record):
@@ -156,7 +158,9 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _has_every_rank(self) -> Self:
         ranks = {file.rank for file in self.weights()}
-        complete = len(ranks) == self.mesh.tp * self.mesh.pp and ranks == set(range(len(ranks)))
+        mesh = self.mesh
+        sizes = (mesh.tp * mesh.pp, mesh.tp * mesh.pp * mesh.ep)
+        complete = len(ranks) in sizes and ranks == set(range(len(ranks)))
         if not ranks or not (complete or self.format == "dcp"):  # there, a rank with no chunk has no file
             raise ValueError(f"its files do not make up {self.mesh.tp * self.mesh.pp} ranks")
         return self

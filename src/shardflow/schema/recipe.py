@@ -285,8 +285,8 @@ class Recipe(BaseModel):
     verify: _VerifyMode = _running("auto", "Confirm the stored bytes", "auto|readback", _CONVERT)
     """readback reads every staged file back. auto confirms each window as it is written, where it can."""
     ep: _Ranks = _output(1, "Expert-parallel ranks", "N", _LOAD)
-    """Give each rank some whole experts, for the layout transformers. The ranks are those of --tp, so the
-    two must be equal."""
+    """Give each rank some whole experts. In transformers, vllm and sglang the ranks are those of --tp, so
+    the two must be equal. In megatron they multiply them."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:

@@ -47,8 +47,11 @@ def release_form(result: Conversion) -> str:
 def source_form(source: SourceRecord) -> str:
     files = len(source.files)
     spread = count(files, "file") if files > source.tp else count(source.tp, "rank")
-    if source.pp > 1 or 1 < source.tp < files:
-        spread = f"pp {source.pp} * " * (source.pp > 1) + f"tp {source.tp} in {spread}"
+    if source.pp > 1 or source.ep > 1 or 1 < source.tp < files:
+        outer = "".join(
+            f"{axis} {size} * " for axis, size in (("pp", source.pp), ("ep", source.ep)) if size > 1
+        )
+        spread = outer + f"tp {source.tp} in {spread}"
     return f"{source.layout}, {source.format}, {spread}, {size_text(sum(file.size for file in source.files))}"
 
 

@@ -17,6 +17,7 @@ _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|training_args|train_state|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
     r"|(optimizer_\d+|scheduler_\d+|sampler(_\d+)?|dl_state_dict(_\d+)?)\.bin"
 )
+_PLACE = ("stage", "expert", "rank", "part")
 TRANSFORMERS_ORDER = [
     name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
 ]
@@ -36,8 +37,8 @@ class Candidate:
     members: dict[int, str] = field(default_factory=dict)
     """Files by rank, or by part."""
     kind: Kind = "files"
-    places: dict[tuple[int, int, int], str] = field(default_factory=dict)
-    """For files that are named as ranks: each by its stage, rank and part."""
+    places: dict[tuple[int, int, int, int], str] = field(default_factory=dict)
+    """For files that are named as ranks: each by its stage, expert-parallel rank, rank and part."""
     nameless: bool = False
     stated_count: int | None = None
     """The number of ranks or parts, where the names tell it."""
@@ -82,8 +83,8 @@ def candidates(files: Iterable[str], shards: bool = True) -> list[Candidate]:
             ranks = found.setdefault(
                 key, Candidate(name or "model", file, nameless=not name, stated_count=tp)
             )
-            stage, rank, part = (int(fields.get(field) or 0) for field in ("stage", "rank", "part"))
-            if (other := ranks.places.setdefault((stage, rank, part), file)) != file:
+            stage, expert, rank, part = (int(fields.get(field) or 0) for field in _PLACE)
+            if (other := ranks.places.setdefault((stage, expert, rank, part), file)) != file:
                 raise RequestError(f"{other} and {file} both claim to be rank {rank}")
         elif shards and (match := DCP_SHARD.fullmatch(file)):
             members = found.setdefault(

@@ -21,13 +21,14 @@ from shardflow.source.candidates import (
     stem,
 )
 from shardflow.source.file_names import is_rank_name, is_state_file, numbered_siblings
+from shardflow.source.nesting import is_rank_file
 from shardflow.source.pipeline_stages import hides_stages
 from shardflow.source.trainer_folders import ZERO_3_FILE, ZERO_ADVICE
 from shardflow.storage.folder import Folder, is_hidden, is_plain_name
 from shardflow.wording import count, number_ranges, some, suggestion
 
 _ByStage = dict[int, dict[int, dict[int, str]]]
-"""Files by stage, rank and part, each in order."""
+"""Files by stage, rank and part, each in order. Expert-parallel ranks count as stages here."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Found:
     ignored: tuple[str, ...] = ()
     pp: int = 1
     """The stages that the names tell. `ranks` lists one after the other."""
+    ep: int = 1
+    """Likewise the expert-parallel ranks within each stage."""
     nameless: bool = False
     savers: int | None = None
     """For DCP's safetensors: how many ranks have files."""
@@ -224,13 +227,37 @@ def _ranks(
     states = [int(m["rank"]) for m in map(RANK_STATE.fullmatch, files) if m and m["name"] == ranks.name]
     stated = ranks.stated_count or tp
     url, stages = folder.url if ranks.nameless else folder.url_of(ranks.name), _by_stage(ranks)
-    expected = stated or max([*(rank for _, rank, _ in ranks.places), *states]) + 1
+    expected = stated or max([*(rank for _, _, rank, _ in ranks.places), *states]) + 1
     if tp and hides_stages(ranks.label):  # any number of whole stages, which only the keys can tell apart
-        expected = tp * (max(rank for _, rank, _ in ranks.places) // tp + 1)
+        expected = tp * (max(rank for _, _, rank, _ in ranks.places) // tp + 1)
+    _check_expert_ranks(url, ranks, expected)
     _check_stages(folder, url, stages, expected)
+    ep = _expert_ranks(ranks)
     members = [list(parts.values()) for held in stages.values() for parts in held.values()]
     found = Found(ranks.name, members, (list(stages[0]), expected), count_is_certain=stated is not None)
-    return replace(found, beside=beside, ignored=ignored, pp=len(stages), nameless=ranks.nameless)
+    return replace(
+        found, beside=beside, ignored=ignored, pp=len(stages) // ep, ep=ep, nameless=ranks.nameless
+    )
+
+
+def _expert_ranks(ranks: Candidate) -> int:
+    return max(expert for _, expert, _, _ in ranks.places) + 1
+
+
+def _check_expert_ranks(url: str, ranks: Candidate, tp: int) -> None:
+    """Where experts are cut otherwise than attention, each group of Megatron's has only some of the ranks."""
+    places = [(stage, expert, rank) for stage, expert, rank, _ in ranks.places]
+    by_stage = _expert_ranks(ranks) == 1
+    is_diagonal = all((stage if by_stage else expert) % tp == rank for stage, expert, rank in places)
+    if tp > 1 and is_diagonal and is_rank_file(ranks.label) and len(places) >= tp:
+        raise RequestError(
+            f"{url} has one rank of each expert-parallel group",
+            advice="Experts with a tensor-parallel size of their own are read only from torch_dist.",
+        )
+    if (ep := _expert_ranks(ranks)) > 1:
+        for stage in range(max(places)[0] + 1):
+            present = sorted({expert for at, expert, _ in places if at == stage})
+            check_ranks(url, present or [0], ep, f" of expert parallelism on stage {stage}")
 
 
 def _check_stages(folder: Folder, url: str, stages: _ByStage, tp: int) -> None:
@@ -248,8 +275,9 @@ def _check_stages(folder: Folder, url: str, stages: _ByStage, tp: int) -> None:
 
 def _by_stage(ranks: Candidate) -> _ByStage:
     stages: _ByStage = {}
-    for (stage, rank, part), file in sorted(ranks.places.items()):
-        stages.setdefault(stage, {}).setdefault(rank, {})[part] = file
+    ep = _expert_ranks(ranks)
+    for (stage, expert, rank, part), file in sorted(ranks.places.items()):
+        stages.setdefault(stage * ep + expert, {}).setdefault(rank, {})[part] = file
     return stages
 
 

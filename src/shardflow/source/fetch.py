@@ -14,6 +14,7 @@ from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, manifest_nam
 from shardflow.schema.recipe import Recipe
 from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files
 from shardflow.source.discovery import Found, discover
+from shardflow.source.expert_ranks import are_expert_ranks, join_expert_ranks
 from shardflow.source.file_names import is_state_file
 from shardflow.source.headers import Headers, check_complete, read_ranks
 from shardflow.source.late_files import late_file_warnings
@@ -64,6 +65,8 @@ class Source:
     """The stages that `ranks` were joined from."""
     stage_copies: Set[str] = frozenset()
     """The entries that repeat a tensor of an earlier stage."""
+    ep: int = 1
+    """The expert-parallel ranks that each stage was joined from, where they had files of their own."""
     savers: int | None = None
     """For DCP's safetensors, which are read as one rank: how many ranks have files."""
     addresses: Set[str] = frozenset()
@@ -134,7 +137,7 @@ def _by_manifest(folder: Folder, listing: dict[str, Stat], name: str) -> _Scope:
     listing = listing | folder.nested(listed - set(listing))
     check_complete(folder, manifest, list(listing))
     own = [file.name for file in manifest.files if file.role in ("weights", "index")]
-    inner = own[0][: own[0].rfind("/") + 1]
+    inner = own[0][: own[0].find("/") + 1]
     own = [file.removeprefix(inner) for file in own]
     return _Scope(listing, own, own[0], inner, name, manifest)
 
@@ -228,13 +231,14 @@ def _read_weights(scope: _Scope, headers: Headers, found: Found, manifest: Manif
         metadata = combined(headers.read(name)[2] for name in names)
     first = names[0].removeprefix(scope.inner)
     pp = found.pp if found.pp > 1 else count_stages(url, first, ranks)
-    ranks, copies = join_stages(first, ranks, pp)
+    pp, ep = (1, pp) if found.ep == 1 and are_expert_ranks(first, ranks) else (pp, found.ep)
+    ranks, copies = join_stages(first, join_expert_ranks(first, ranks, pp, ep), pp)
     if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
         raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
     files, numbered = list(map(headers.pin, names)), found.numbering is not None
     is_certain = is_certain or found.count_is_certain
     source = Source(url, found.name, container.name, files, ranks, numbered, is_certain, manifest, pp, copies)
-    return replace(source, savers=found.savers, metadata=metadata, warnings=tuple(warnings))
+    return replace(source, ep=ep, savers=found.savers, metadata=metadata, warnings=tuple(warnings))
 
 
 def _with_checksums(source: Source, headers: Headers, found: Found) -> Source:

@@ -91,7 +91,7 @@ def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder:
         check_ranks(url, *found.numbering)
     present, recorded = list(range(len(found.ranks))), placeholder.get((PLACEHOLDER_FIELD,))
     if manifest is not None:
-        check_ranks(url, present, manifest.mesh.tp * manifest.mesh.pp, " by its manifest")
+        check_ranks(url, present, len({file.rank for file in manifest.weights()}), " by its manifest")
     elif isinstance(recorded, Value) and isinstance(recorded.content, int):
         check_ranks(url, present, recorded.content, f" by {found.beside}")
     else:

@@ -71,9 +71,5 @@ def rank_files(folder: Folder) -> dict[str, Stat]:
     found: dict[str, Stat] = {}
     for inner in filter(is_rank_folder, folder.children()):
         files = {f"{inner}/{name}": stat for name, stat in folder.child(inner).files().items()}
-        if inner.count("_") > 3:
-            raise RequestError(
-                f"{folder.url_of(inner)} is one rank of an expert-parallel job, which is not read"
-            )
         found |= {path: stat for path, stat in files.items() if is_rank_file(path)}
     return found

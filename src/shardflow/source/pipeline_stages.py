@@ -1,13 +1,15 @@
 """A source's pipeline stages, joined into ranks that each span the whole model."""
 
 import re
+from collections.abc import Iterator
 
 from shardflow.errors import IncompleteError, RequestError
-from shardflow.index.entries import Index, Value
+from shardflow.index.entries import Index, Path, Value
 from shardflow.layouts import NAMINGS
 from shardflow.layouts.table import stage_copy
 from shardflow.wording import count
 
+_VIRTUAL = re.compile(r"model([0-9]{1,6})")
 _LAYER = re.compile(r"\.layers\.([0-9]+)\.")
 
 
@@ -44,25 +46,42 @@ def join_stages(file: str, ranks: list[Index], pp: int) -> tuple[list[Index], se
     local = next(filter(None, (naming.local_layers for naming in NAMINGS if naming.match(file))), None)
     tp, before, copies = len(ranks) // pp, 0, set()
     joined: list[Index] = [{} for _ in range(tp)]
-    for stage in range(pp):
-        own = ranks[stage * tp : (stage + 1) * tp]
+    stages = [ranks[stage * tp : (stage + 1) * tp] for stage in range(pp)]
+    for stage, own in _in_order_of_layers(stages) if local else enumerate(stages):
         for whole, index in zip(joined, own, strict=True):
-            for path, entry in (_renumbered(index, local, before) if local else index).items():
+            for path, entry in (renumbered(index, local, before) if local else index).items():
                 if path not in whole:
                     whole[path] = entry
                 elif not isinstance(entry, Value):
                     copy = (*path[:-1], stage_copy(path[-1], stage))
                     whole[copy] = entry
                     copies.add(".".join(copy))
-        if local:
-            numbers = [int(n) for index in own for path in index for n in local.findall(path[-1])]
-            before += max(numbers, default=-1) + 1
+        before += numbers_in(own, local) if local else 0
     return joined, copies
 
 
-def _shifted(key: str, local: re.Pattern[str], by: int) -> str:
-    return local.sub(lambda number: str(int(number[0]) + by), key)
+def _in_order_of_layers(stages: list[list[Index]]) -> Iterator[tuple[int, list[Index]]]:
+    """With virtual stages a file holds `model0`, `model1` and so on. The layers run through every stage's
+    first of those, and then through every stage's second."""
+
+    def chunk_of(path: Path) -> int:
+        return int(match[1]) if len(path) > 1 and (match := _VIRTUAL.fullmatch(path[0])) else 0
+
+    def part(index: Index, chunk: int) -> Index:
+        own = {path: entry for path, entry in index.items() if chunk_of(path) == chunk}
+        return {("model", *p[1:]) if _VIRTUAL.fullmatch(p[0]) else p: entry for p, entry in own.items()}
+
+    for chunk in sorted({chunk_of(path) for ranks in stages for index in ranks for path in index}):
+        yield from ((stage, [part(index, chunk) for index in ranks]) for stage, ranks in enumerate(stages))
 
 
-def _renumbered(index: Index, local: re.Pattern[str], before: int) -> Index:
-    return {(*path[:-1], _shifted(path[-1], local, before)): entry for path, entry in index.items()}
+def numbers_in(ranks: list[Index], local: re.Pattern[str]) -> int:
+    """How many layers or experts these ranks count, from 0."""
+    return max((int(n) for index in ranks for path in index for n in local.findall(path[-1])), default=-1) + 1
+
+
+def renumbered(index: Index, local: re.Pattern[str], before: int) -> Index:
+    def shifted(key: str) -> str:
+        return local.sub(lambda number: str(int(number[0]) + before), key)
+
+    return {(*path[:-1], shifted(path[-1])): entry for path, entry in index.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shardflow.layouts import NAMINGS, SETTINGS_FILES
 from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK, Naming, part_names
+from shardflow.layouts.table import Form
 from shardflow.models.configs import parse_json
 from shardflow.schema.manifest import SUFFIX, read_manifest
 from shardflow.schema.recipe import MAX_TP
@@ -59,7 +60,7 @@ class _Probe:
             self.ask([name + SUFFIX, *([f"{name}.pt"] if naming.placeholder else SETTINGS_FILES)])
         for rank in range(MAX_TP):
             for part in range(MAX_TP if naming.has_parts(suffix) else 1):
-                self.ask([file := naming.file(name, suffix, MAX_TP, 1, rank, part)])
+                self.ask([file := naming.file(name, suffix, Form(MAX_TP), rank, part)])
                 if file not in self.found:
                     break
             if file not in self.found and not part:
@@ -82,7 +83,9 @@ def _siblings(target: str) -> list[str]:
     if match := GENERIC_RANK.fullmatch(target):
         name, suffix = match["name"], "." + target.rpartition(".")[2]
         tp = min(int(match["tp"]), MAX_TP)
-        ranks = [Naming().file(name, suffix, tp, 1, rank, numbered=True) for rank in range(tp)]
+        ranks = [
+            Naming().file(name, suffix, Form(tp, options={"files": "numbered"}), rank) for rank in range(tp)
+        ]
         return [name + SUFFIX, *ranks]
     if match := WORLD_RANK.fullmatch(target):
         world = min(int(match["world"]), MAX_TP)

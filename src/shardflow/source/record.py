@@ -13,5 +13,6 @@ def source_record(source: Source, layout: Layout) -> SourceRecord:
         layout=layout.name,
         tp=len(source.ranks),
         pp=source.pp,
+        ep=source.ep,
         files=files,
     )

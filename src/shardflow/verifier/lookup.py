@@ -40,12 +40,16 @@ def _source_rank_problems(source: Checkpoint) -> Iterator[Problem]:
 def _name_problems(records: Sequence[FileRecord], output: Checkpoint) -> Iterator[Problem]:
     """The comparison takes a file's rank from its record, and a consumer from its name."""
     form, naming = output.arrangement.form, output.arrangement.layout.naming
-    if form.chunked or form.tp == form.pp == 1:
+    groups = form.ep if output.arrangement.layout.table.ep_adds_ranks else 1
+    if form.chunked or form.tp == form.pp == groups == 1:
         return
     for record in records:
         match = naming.match(record.name) or GENERIC_RANK.fullmatch(record.name)
         if record.role == "weights" and match:
-            named = int(match.groupdict().get("stage") or 0) * form.tp + int(match["rank"])
+            # A lone number after the rank's is the stage's or the expert-parallel rank's.
+            stage, expert = (match.groupdict().get(axis) for axis in ("stage", "expert"))
+            group = int(stage) * groups + int(expert) if stage and expert else int(stage or 0)
+            named = group * form.tp + int(match["rank"])
             if named != record.rank:
                 yield f"{record.name} is named for rank {named}, but holds rank {record.rank}"
 

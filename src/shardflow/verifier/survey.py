@@ -11,6 +11,7 @@ from shardflow.index.chunks import Chunked, Tensor, locate_all
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Index, Rank, Unreadable, Value
 from shardflow.index.stored import Storage, Stored
+from shardflow.layouts.names import Envelope
 from shardflow.schema.manifest import FileRecord
 from shardflow.storage.folder import File, Folder, each_file
 from shardflow.verifier.addressing import Box, Indices, byte_count, full_box, is_row_major
@@ -87,6 +88,10 @@ class _Survey:
         else:
             indexes = dict(zip(names, each_file(files[0], _index, files) if files else [], strict=True))
         problems: list[Problem] = []
+        naming = self._output.arrangement.layout.naming
+        for name, index in indexes.items():
+            if naming.envelope and naming.match(name) and not isinstance(index, str):
+                indexes[name] = _unwrapped(name, index, naming.envelope, problems)
         tensors = _tensors(indexes, problems)
         expected = {
             name: replace(each, shape=uneven[each.key]) if each.key in uneven else each
@@ -137,6 +142,18 @@ def _index(file: File) -> Index | str:
         return read_index(file)[1]
     except RequestError as error:
         return error.headline
+
+
+def _unwrapped(name: str, index: Index, envelope: Envelope, problems: list[Problem]) -> Index:
+    inner = {path[1:]: entry for path, entry in index.items() if path[:-1] == (envelope.container,)}
+    beside = {
+        ".".join(path): entry.content if isinstance(entry, Value) and entry.plain else entry
+        for path, entry in index.items()
+        if path[:-1] != (envelope.container,)
+    }
+    if beside != envelope.beside:
+        problems.append(f"{name} should hold only {envelope.container} and {dict(envelope.beside)}")
+    return inner
 
 
 def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Rank:

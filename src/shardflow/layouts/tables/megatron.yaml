@@ -1,7 +1,9 @@
-# Megatron-Core's GPT model.
+# Megatron-Core's GPT model. The names are those under Transformer Engine, which fuses most norms into the
+# linear layer after them. A source's `norms` tell where it has them, whichever spec saved it.
 names:
   layer: decoder.layers.{i}
   attention: $layer.self_attention
+  experts: $layer.mlp.experts
 tie: embedding
 keys:
   embedding.word_embeddings.weight: {holds: embedding, split: 0, pad: &padding {multiple: 128, trained: true}}
@@ -12,14 +14,31 @@ keys:
   $attention.q_layernorm.weight: attention.q_norm
   $attention.k_layernorm.weight: attention.k_norm
   $attention.linear_qkv.layer_norm_weight: attention.norm
-  $layer.mlp.linear_fc1.layer_norm_weight: mlp.norm
+  $layer.mlp.linear_fc1.layer_norm_weight: {holds: mlp.norm, when: not experts or i in dense_layers}
+  $layer.pre_mlp_layernorm.weight: {holds: mlp.norm, when: experts and i not in dense_layers}
+  $layer.mlp.router.weight: experts.router
+  $experts.local_experts.{e}.linear_fc1.weight: &fc1 {holds: experts.gate experts.up, split: 0, ep: true}
+  $experts.local_experts.{e}.linear_fc2.weight: &fc2 {holds: experts.down, split: 1, ep: true}
   decoder.final_layernorm.weight: norm
   output_layer.weight: {holds: head, split: 0, pad: *padding}
 cases:
   - {when: pp > 1 and not chunked, tie: both}
-  - when: chunked and not option['numbered']
+  - when: option['experts'] == 'grouped'
+    keys:
+      $experts.linear_fc1.weight{e}: *fc1
+      $experts.linear_fc2.weight{e}: *fc2
+  - when: chunked
+    keys:
+      $experts.experts.linear_fc1.weight: *fc1
+      $experts.experts.linear_fc2.weight: *fc2
+  # torch_dist stacks the layers only where they are all alike.
+  - when: chunked and not (option['numbered'] or dense_layers)
     names: {layer: decoder.layers}
-  - when: option['spec'] == 'local'
+  - when: option['norms'] == 'apart' or (option['spec'] == 'local' and not chunked)
     keys:
       $layer.input_layernorm.weight: attention.norm
       $layer.pre_mlp_layernorm.weight: mlp.norm
+  # In torch_dist the local spec gives all of them the fused names.
+  - when: option['norms'] == 'fused' or (option['spec'] == 'local' and chunked)
+    keys:
+      $layer.mlp.linear_fc1.layer_norm_weight: mlp.norm

@@ -1,11 +1,10 @@
 # SGLang's `sharded_state`.
 like: server
-names: {head_stage: every}
+stages: {head: every}
 tie: head
 keys:
-  $model.embed_tokens.weight:
-    {holds: embedding, split: 0, pad: &padding {multiple: 64, per_rank: if uneven}, stage: $embedding_stage}
-  $head.weight: {holds: head, split: 0, pad: *padding, stage: $head_stage}
+  $model.embed_tokens.weight: {holds: embedding, split: 0, pad: &padding {multiple: 64, per_rank: if uneven}}
+  $head.weight: {holds: head, split: 0, pad: *padding}
   $layer.mlp.gate_up_proj.weight: {holds: mlp.gate mlp.up, split: 0, bias: false}
   $layer.mlp.down_proj.weight: {holds: mlp.down, split: 1, bias: false}
 cases:

@@ -6,9 +6,8 @@ names:
   scales: $attention.attn
 tie: head
 keys:
-  $model.embed_tokens.weight:
-    {holds: embedding, split: 0, pad: &padding {multiple: 64, per_rank: never}, stage: $embedding_stage}
-  $head.weight: {holds: head, split: 0, pad: *padding, stage: $head_stage}
+  $model.embed_tokens.weight: {holds: embedding, split: 0, pad: &padding {multiple: 64, per_rank: never}}
+  $head.weight: {holds: head, split: 0, pad: *padding}
 cases:
   - {when: pp > 1, tie: both}
   - when: option['scales'] != 'no'

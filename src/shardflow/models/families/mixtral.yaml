@@ -1,5 +1,5 @@
 like: [pretrained]
-proven: [hf, transformers, vllm, sglang]
+proven: [hf, transformers, vllm, sglang, megatron]
 config:
   num_local_experts: [size or null, null]
   num_experts: [size or null, null]
@@ -16,7 +16,8 @@ layouts:
           $moe.experts.{e}.w3.weight: {holds: experts.up, split: 0}
           $moe.experts.{e}.w2.weight: {holds: experts.down, split: 1}
   vllm:
-    names: {router: $moe.gate, embedding_stage: every, norm_stage: every, head_stage: every}
+    names: {router: $moe.gate}
+    stages: {embedding: every, norm: every, head: every}
     cases:
       # Every stage has the head, which then stands for the embedding.
       - {when: tied, keys: {$model.embed_tokens.weight: null}}

@@ -3,4 +3,4 @@ proven: [hf, transformers, vllm, sglang, megatron]
 sizes: {qkv_bias: true}
 layouts:
   sglang:
-    names: {head_stage: last}
+    stages: {head: last}

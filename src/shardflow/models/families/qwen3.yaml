@@ -3,4 +3,4 @@ proven: [hf, transformers, vllm, sglang, torchtitan, megatron]
 sizes: {head_dim: head_dim or 128}
 layouts:
   sglang:
-    names: {head_stage: last}
+    stages: {head: last}

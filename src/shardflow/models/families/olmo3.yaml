@@ -1,0 +1,3 @@
+like: [olmo2]
+model_class: Olmo3ForCausalLM
+proven: [hf, vllm, sglang]
