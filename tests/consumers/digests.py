@@ -64,7 +64,14 @@ def _content(path):
         with torch.serialization.safe_globals([(_Unread, name) for name in stand_ins]):
             model = torch.load(path, weights_only=True)["model"]
         return {key: tensor for key, tensor in model.items() if not key.endswith("._extra_state")}
-    return checkpoints.read(path) if path.suffix in (".safetensors", ".pth", ".pt") else None
+    if path.suffix == ".safetensors":
+        return widened(checkpoints.read(path))
+    return checkpoints.read(path) if path.suffix in (".pth", ".pt") else None
+
+
+def widened(tensors):
+    """SGLang saves the sinks of gpt-oss in bfloat16 whatever the model's dtype, and loads them in any."""
+    return {key: tensor.float() if key.endswith(".sinks") else tensor for key, tensor in tensors.items()}
 
 
 class _Unread:

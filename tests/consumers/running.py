@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import save_json
-from tests.consumers.logits import TOKENS
+from tests.consumers.logits import TOKENS, TOKENS_WITH_IMAGE
 
 _DRIVERS = Path(__file__).parent / "drivers"
 _ENVIRONMENTS = Path(__file__).parents[2] / ".consumers"
@@ -20,7 +20,10 @@ def run(driver, environment, folder, jobs, **mesh):
     python = _ENVIRONMENTS / environment / "bin" / "python"
     assert python.exists(), f"{python} is missing: `make test-consumers` builds it"
     jobs = [{field: str(value) for field, value in job.items()} for job in jobs]
-    request = save_json({"tokens": TOKENS, "jobs": jobs} | mesh, folder / "request.json")
+    request = save_json(
+        {"tokens": TOKENS, "tokens_with_image": TOKENS_WITH_IMAGE, "jobs": jobs} | mesh,
+        folder / "request.json",
+    )
     # The consumers wrap small functions in torch.compile; compiling them takes longer than a job.
     variables = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
     log = folder / "driver.log"

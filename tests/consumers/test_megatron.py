@@ -1,5 +1,6 @@
 """The megatron layout against megatron-core's own GPT model."""
 
+import itertools
 from typing import NamedTuple
 
 import pytest
@@ -14,10 +15,17 @@ from tests.oracles import tiny_models
 class Mesh(NamedTuple):
     tp: int
     pp: int
+    ep: int = 1
+    etp: int | None = None
+    vpp: int = 1
     first_stage_layers: int | None = None
 
     def __str__(self):
-        return f"at-tp{self.tp}-pp{self.pp}" + ("-uneven" if self.first_stage_layers else "")
+        return "at-" + "-".join(f"{axis}{size}" for axis, size in self.stated().items())
+
+    def stated(self):
+        usual = self._field_defaults
+        return {axis: size for axis, size in self._asdict().items() if size != usual.get(axis)}
 
 
 UNEVEN = Mesh(1, 2, first_stage_layers=1)
@@ -29,13 +37,31 @@ ELSEWHERE = [
     (Case("megatron", "llama_5_layers", 1, 2), UNEVEN),
     (Case("megatron", "qwen3_tied", 2, 2), UNEVEN),
 ]
-LOADS = [(case, Mesh(case.tp, case.pp)) for case in cases.MEGATRON] + ELSEWHERE
-SAVES = [
-    (model, form, mesh)
-    for mesh in (Mesh(2, 2), UNEVEN)
-    for model in cases.MEGATRON_MODELS
-    for form in ("torch_dist", "torch")
+TE = "transformer_engine"
+NARROW_EXPERTS = Mesh(2, 1, ep=2, etp=1)
+VIRTUAL = Mesh(1, 2, vpp=2)
+ELSEWHERE += [
+    (Case("megatron", model, option=f"spec={TE}"), mesh)
+    for model in ("mixtral", "deepseek_v3")
+    for mesh in (NARROW_EXPERTS, VIRTUAL)
 ]
+OURS = cases.MEGATRON + cases.MEGATRON_SPECS
+LOADS = [(case, Mesh(*case.mesh)) for case in OURS] + ELSEWHERE
+FORMATS = ("torch_dist", "torch")
+MOE = [*cases.MEGATRON_MOE_MODELS, "deepseek_v3_tied"]
+SAVES = [
+    *itertools.product(cases.MEGATRON_MODELS, FORMATS, ["local"], [Mesh(2, 2), UNEVEN]),
+    *itertools.product(MOE, FORMATS, ["local", TE], [Mesh(2, 1, 2), Mesh(1, 2, 2), VIRTUAL]),
+    *itertools.product(["llama_tied", "qwen3"], FORMATS, ["local", TE], [VIRTUAL]),
+    *itertools.product(MOE, ["torch_dist"], [TE], [NARROW_EXPERTS]),
+    *itertools.product(
+        ["qwen3_moe_unnormalised", "deepseek_v3_one_query_matrix", "deepseek_v3_yarn"],
+        FORMATS,
+        [TE],
+        [Mesh(1, 1)],
+    ),
+]
+UNREADABLE = ("mixtral", "torch", TE, NARROW_EXPERTS)
 
 
 @pytest.fixture(scope="module")
@@ -47,23 +73,24 @@ def batch(tmp_path_factory, models):
         jobs = []
         for case in (case for case, where in LOADS if where == mesh):
             release = case.convert(models, root / str(case))
-            jobs.append(job("logits", case.model, model=release, out=f"{release}.logits"))
+            spec = case.option.removeprefix("spec=") or "local"
+            jobs.append(job("logits", case.model, model=release, out=f"{release}.logits", spec=spec))
             if case in cases.MEGATRON_RANKS:
                 out = root / digests.ranks_key(case)
                 jobs.append(
                     job("save", case.model, model=release, format="torch", out=out, logits=f"{out}.logits")
                 )
-        for model, form in ((model, form) for model, form, where in SAVES if where == mesh):
-            out = root / f"{model}-{form}"
-            jobs.append(job("save", model, format=form, out=out, logits=f"{out}.logits"))
-        running.run("megatron", "megatron", root, jobs, **mesh._asdict())
+        for model, form, spec, _ in (save for save in (*SAVES, UNREADABLE) if save[-1] == mesh):
+            out = root / f"{model}-{form}-{spec}"
+            jobs.append(job("save", model, format=form, spec=spec, out=out, logits=f"{out}.logits"))
+        running.run("megatron", "megatron", root, jobs, **mesh.stated())
 
     return running.batches(tmp_path_factory, run_batch)
 
 
-@pytest.mark.parametrize("case", cases.MEGATRON, ids=str)
+@pytest.mark.parametrize("case", OURS, ids=str)
 def test_megatron_loads_ours(batch, models, assert_logits, case):
-    root = batch(Mesh(case.tp, case.pp))
+    root = batch(Mesh(*case.mesh))
     assert_logits("megatron", root / f"{case}.logits", tiny_models.folder(models, case.model))
     digests.check(str(case), root / str(case))
 
@@ -73,10 +100,17 @@ def test_megatron_loads_ours_at_another_mesh(batch, models, assert_logits, case,
     assert_logits("megatron", batch(mesh) / f"{case}.logits", tiny_models.folder(models, case.model))
 
 
-@pytest.mark.parametrize(("model", "form", "mesh"), SAVES, ids=str)
-def test_we_read_megatrons_by_its_args_alone(batch, assert_logits, out, model, form, mesh):
-    shardflow.convert(batch(mesh) / f"{model}-{form}", out, layout="hf")
-    assert_logits("megatron", batch(mesh) / f"{model}-{form}.logits", out)
+@pytest.mark.parametrize(("model", "form", "spec", "mesh"), SAVES, ids=str)
+def test_we_read_megatrons_by_its_args_alone(batch, assert_logits, out, model, form, spec, mesh):
+    saved = batch(mesh) / f"{model}-{form}-{spec}"
+    shardflow.convert(saved, out, layout="hf")
+    assert_logits("megatron", f"{saved}.logits", out)
+
+
+def test_ranks_whose_experts_have_their_own_tp_are_refused(batch, out):
+    *name, mesh = UNREADABLE
+    with pytest.raises(shardflow.RequestError, match="read only from torch_dist"):
+        shardflow.convert(batch(mesh) / "-".join(name), out, layout="hf")
 
 
 @pytest.mark.parametrize("case", cases.MEGATRON_RANKS, ids=str)

@@ -1,11 +1,14 @@
 """The vllm and sglang layouts against those servers' own loaders."""
 
+import json
+
 import huggingface_hub
 import pytest
+import torch
 
 import shardflow
 from tests.checkpoints import assert_same, read
-from tests.consumers import cases, digests, running
+from tests.consumers import cases, digests, logits, running
 from tests.consumers.cases import Case
 from tests.oracles import tiny_models
 
@@ -18,16 +21,20 @@ IN_PARTS = [
 
 
 def logits_job(release):
-    return {"do": "logits", "model": release, "out": f"{release}.logits"}
+    job = {"do": "logits", "model": release, "out": f"{release}.logits"}
+    if "vision_config" in (config := json.loads((release / "config.json").read_text())):
+        job["image"] = f"{release}.image"
+        torch.save(logits.image_inputs(config), job["image"])
+    return job
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, models):
     """A case's folder, with our release, the server's logits from it, and the server's own files."""
 
-    def run_batch(root, layout, tp, pp):
+    def run_batch(root, layout, tp, pp, ep):
         jobs = []
-        for case in (case for case in cases.SERVED if (case.layout, case.tp, case.pp) == (layout, tp, pp)):
+        for case in (case for case in cases.SERVED if (case.layout, *case.mesh) == (layout, tp, pp, ep)):
             folder = root / str(case)
             jobs.append(logits_job(case.convert(models, folder / "ours")))
             if case in IN_PARTS:
@@ -35,10 +42,10 @@ def served(tmp_path_factory, models):
             if case in cases.SAVED_BY_SERVER:
                 source = tiny_models.folder(models, case.model)
                 jobs.append({"do": "save", "model": source, "out": folder / "theirs"})
-        running.run(layout, layout, root, jobs, tp=tp, pp=pp)
+        running.run(layout, layout, root, jobs, tp=tp, pp=pp, ep=ep)
 
     batch = running.batches(tmp_path_factory, run_batch)
-    return lambda case: batch(case.layout, case.tp, case.pp) / str(case)
+    return lambda case: batch(case.layout, *case.mesh) / str(case)
 
 
 def assert_same_files(ours, theirs):
@@ -46,7 +53,7 @@ def assert_same_files(ours, theirs):
     assert names
     assert sorted(path.name for path in ours.glob("*.safetensors")) == names
     for name in names:
-        assert_same(read(ours / name), read(theirs / name))
+        assert_same(read(ours / name), digests.widened(read(theirs / name)))
 
 
 @pytest.mark.parametrize("case", cases.SERVED, ids=str)
@@ -75,7 +82,7 @@ def test_stacked_experts_give_the_servers_files_too(served, models, assert_logit
 @pytest.mark.parametrize("case", cases.SAVED_BY_SERVER, ids=str)
 def test_the_servers_files_go_back_to_the_original(served, models, assert_logits, out, case):
     shardflow.convert(served(case) / "theirs", out, layout="hf")
-    assert_same(read(out / "model.safetensors"), tiny_models.state(case.model))
+    assert_same(digests.widened(read(out / "model.safetensors")), tiny_models.state(case.model))
     assert_logits(case.layout, served(case) / "ours.logits", out)
 
 

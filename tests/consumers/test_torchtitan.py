@@ -9,8 +9,8 @@ from tests.oracles import tiny_models
 LOADS = [(version, case) for version, releases in cases.TORCHTITAN.items() for case in releases]
 SAVES = [
     (version, model)
-    for version in cases.TORCHTITAN
-    for model in cases.TORCHTITAN_MODELS
+    for version, releases in cases.TORCHTITAN.items()
+    for model in dict.fromkeys(case.model for case in releases)
     if (version, model) != ("0.2", "llama_tied")  # That release cannot tie a Llama.
 ]
 META = [case for case in cases.META if case.tp == 1 and case.model.startswith("llama")]

@@ -66,6 +66,7 @@ _LOCAL_AND_GLOBAL = {"sliding_window": 64, "layer_types": ["sliding_attention", 
 _GEMMA = _LOCAL_AND_GLOBAL | {
     "head_dim": 64,
     "query_pre_attn_scalar": 48,
+    "hidden_act": "gelu_pytorch_tanh",
     "hidden_activation": "gelu_pytorch_tanh",
     "pad_token_id": 0,
 }
@@ -76,6 +77,8 @@ _TWO_ROTARIES = {
         "full_attention": {"rope_type": "default", "rope_theta": 50000.0},
     }
 }
+_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
 _GROUPED = _ROUTED | {
     "n_routed_experts": 8,
@@ -85,12 +88,14 @@ _GROUPED = _ROUTED | {
     "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 1,
     "num_nextn_predict_layers": 0,
+    "moe_layer_freq": 1,
 }
 _GATED_SHARED = _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 80}
 _LINEAR_ATTENTION = {
     "head_dim": 64,
     "partial_rotary_factor": 0.25,
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "full_attention_interval": 2,
     "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 4,
     "linear_key_head_dim": 16,
@@ -123,7 +128,8 @@ def _sections(*sections, **settings):
     return {"rope_parameters": rotary | settings}
 
 
-_QWEN3_VL = {"head_dim": 64} | _sections(12, 10, 10, mrope_interleaved=True)
+# SGLang's tower takes the epsilon of the text model.
+_QWEN3_VL = {"head_dim": 64, "rms_norm_eps": 1e-6} | _sections(12, 10, 10, mrope_interleaved=True)
 _QWEN3_TOWER = _TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
 _QWEN3_5 = _LINEAR_ATTENTION | _sections(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25)
 _QWEN3_5_TOWER = _QWEN3_TOWER | {"deepstack_visual_indexes": []}
@@ -177,6 +183,8 @@ CONFIGS |= {
         num_local_experts=4,
         num_experts_per_tok=2,
         swiglu_limit=7.0,
+        rms_norm_eps=1e-5,
+        max_position_embeddings=1024,
         attention_bias=True,
         rope_scaling={
             "rope_type": "yarn",
@@ -184,7 +192,7 @@ CONFIGS |= {
             "beta_fast": 32.0,
             "beta_slow": 1.0,
             "truncate": False,
-            "original_max_position_embeddings": 64,
+            "original_max_position_embeddings": 256,
         },
     ),
     **_family("qwen3_next", "Qwen3Next", **_GATED_SHARED, **_LINEAR_ATTENTION),
@@ -195,7 +203,8 @@ CONFIGS |= {
         _GEMMA | _TWO_ROTARIES,
         {"model_type": "siglip_vision_model", "num_hidden_layers": 3, "hidden_size": 64}
         | {"intermediate_size": 96, "num_attention_heads": 4, "image_size": 16, "patch_size": 4}
-        | {"vision_use_head": False},
+        # SGLang has this activation built in.
+        | {"vision_use_head": False, "hidden_act": "quick_gelu"},
         mm_tokens_per_image=4,
         image_token_index=290,
         boi_token_index=292,
@@ -222,5 +231,14 @@ CONFIGS |= {
 }
 CONFIGS |= {
     "deepseek_v3_one_query_matrix": CONFIGS["deepseek_v3"] | {"q_lora_rank": None},
+    "deepseek_v3_yarn": CONFIGS["deepseek_v3"] | {"rope_scaling": _YARN, "max_position_embeddings": 163840},
+    "qwen3_moe_unnormalised": CONFIGS["qwen3_moe"] | {"norm_topk_prob": False},
+    "granite_biases": CONFIGS["granite"] | {"attention_bias": True, "mlp_bias": True},
+    "smollm3_biases": CONFIGS["smollm3"] | {"attention_bias": True, "mlp_bias": True},
+    "gemma2_biases": CONFIGS["gemma2_tied"] | {"attention_bias": True},
+    "olmo2_biases": CONFIGS["olmo2"] | {"attention_bias": True},
+    "qwen2_moe_dense_layer": CONFIGS["qwen2_moe"] | {"mlp_only_layers": [1]},
+    "qwen2_5_vl_odd_tower": CONFIGS["qwen2_5_vl"]
+    | {"vision_config": CONFIGS["qwen2_5_vl"]["vision_config"] | {"intermediate_size": 100}},
     "glm4_moe_plain_attention": CONFIGS["glm4_moe"] | {"attention_bias": False, "use_qk_norm": False},
 }

@@ -49,7 +49,9 @@ def _values(key, shape):
     """A hash of the key, read as fractions within 1/8 of 0 (of 1 for a norm), all exact in float32."""
     stream = hashlib.shake_128(key.encode()).digest(2 * math.prod(shape))
     integers = numpy.frombuffer(stream, "<i2").astype(numpy.float32)
-    return torch.from_numpy(integers).reshape(shape) / 2**18 + ("norm" in key)
+    values = torch.from_numpy(integers).reshape(shape) / 2**18 + ("norm" in key)
+    # SGLang keeps these in bfloat16 in any model.
+    return values.bfloat16().float() if key.endswith(".sinks") else values
 
 
 @functools.cache
@@ -63,7 +65,9 @@ def _saved_shapes(name):
         model_class = getattr(transformers, config["architectures"][0])
         model = model_class(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))
     live = {key: value for key, value in model.state_dict().items() if key not in model.all_tied_weights_keys}
-    return {key: tensor.shape for key, tensor in revert_weight_conversion(model, live).items()}
+    # The released Gemma 3 has this prefix, which a model that is built from a config is saved without.
+    saved = revert_weight_conversion(model, live)
+    return {key.replace("vision_tower.", "vision_tower.vision_model."): saved[key].shape for key in saved}
 
 
 def _shapes(config):

@@ -2,6 +2,7 @@
 A layout is one table, which serves for reading and for writing."""
 
 from shardflow.layouts.cosmos import COSMOS
+from shardflow.layouts.cosmos_diffusion import COSMOS_DIFFUSION
 from shardflow.layouts.cosmos_te import COSMOS_TE
 from shardflow.layouts.hf import HF
 from shardflow.layouts.megatron import MEGATRON
@@ -15,7 +16,19 @@ from shardflow.layouts.vllm import VLLM
 
 LAYOUTS = {
     layout.name: layout
-    for layout in (COSMOS, COSMOS_TE, HF, TRANSFORMERS, VLLM, SGLANG, META, TORCHTITAN, MEGATRON, PLAIN)
+    for layout in (
+        COSMOS,
+        COSMOS_TE,
+        COSMOS_DIFFUSION,
+        HF,
+        TRANSFORMERS,
+        VLLM,
+        SGLANG,
+        META,
+        TORCHTITAN,
+        MEGATRON,
+        PLAIN,
+    )
 }
 NAMINGS = [layout.naming for layout in LAYOUTS.values()]
 RANK_PATTERNS = list(

@@ -73,7 +73,7 @@ COSMOS = Layout(
     extra_keys=ExtraKeys({"*medusa_head*": 0, "model.action_embedding_layers.*": COPY}, are_ignored=True),
     variants=Variants(
         {"rope": ("v1", "v2"), "qk_norm": ("keep", "reorder"), "files": ("auto", "numbered")},
-        of_files=("files",),
+        without_table=("files",),
         configure=_configure,
         warnings=_rotary_warnings,
     ),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardflow.index.entries import Rank
-from shardflow.layouts.declaration import Declaration
+from shardflow.layouts.declaration import Declaration, Rule
 from shardflow.layouts.names import Naming
 from shardflow.layouts.resolution import Resolved, layout_file, resolve
 from shardflow.layouts.settings import Sidecars
@@ -87,6 +87,29 @@ class ExtraKeys:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Which of the sets of weights in a source is converted."""
+
+    left_out: Sequence[str] = ()
+    names: Mapping[str, str] = field(default_factory=dict)
+    """For the keys that take the place of those."""
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class OwnRules:
+    """For a layout without a table, whose keys keep their names."""
+
+    rule: Callable[[str, Rank, int], Rule]
+    """For a key of a rank, which is one of so many."""
+    ranks: Callable[[Rank], int | None]
+    """How many there are, by the shapes of one. None where it is not of such a model."""
+    select: Callable[[Collection[str], Options], Selection]
+    merged_name: Callable[[str, Options], str]
+    """Of the release, where ranks become one file."""
+
+
+@dataclass(frozen=True)
 class Variants:
     """The forms that --layout-option chooses between."""
 
@@ -95,8 +118,8 @@ class Variants:
     """The variant that a source is in."""
     shown_by: Callable[[Collection[str]], Options] = lambda keys: {}
     """What the keys alone show of it, for a model that has no table."""
-    of_files: tuple[str, ...] = ()
-    """The options that only name files, and so need no table."""
+    without_table: tuple[str, ...] = ()
+    """The options that need none, such as those that only name files."""
     are_kept: bool = True
     """Unless a layout is named, the output has the source's variant."""
     configure: Callable[[Model, Options], Model] = lambda model, options: model
@@ -125,6 +148,7 @@ class Layout:
     table: Table = field(default_factory=Table)
     declaration: Declaration | None = None
     """A user's rules, in place of a table."""
+    own_rules: OwnRules | None = None
     extra_keys: ExtraKeys = field(default_factory=ExtraKeys)
     variants: Variants = field(default_factory=Variants)
     detection: Detection = field(default_factory=Detection)

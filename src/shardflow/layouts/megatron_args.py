@@ -60,6 +60,7 @@ def _true_vocabulary(numbers: _Numbers, args: dict[str, Any]) -> int | None:
 
 
 def _arguments(saved: SavedState) -> dict[str, Any]:
+    """A container comes as a list of its innermost values, and any other object as True."""
     common = saved.settings_files.get(COMMON, SettingsFile(""))
     if common.fault:
         raise RequestError(f"cannot read the args of {saved.url}", [common.fault])
@@ -71,21 +72,13 @@ def _arguments(saved: SavedState) -> dict[str, Any]:
     found = (e.fields for path, e in unfolded(holders) if path[-1] == "args" and isinstance(e, Value))
     args: dict[str, Any] = {}
     for fields in filter(None, found):
-        for path, entry in fields().items():
-            if path:
-                args[path[0]] = _setting(entry) if len(path) == 1 else True
+        lists: dict[str, list[object]] = {}
+        for path, entry in (item for item in fields().items() if item[0]):
+            value = entry.content if isinstance(entry, Value) and entry.plain else True
+            if len(path) > 1:
+                lists.setdefault(path[0], []).append(value)
+            args[path[0]] = lists.get(path[0], value)
     return args
-
-
-def _setting(entry: object) -> object:
-    """A list of numbers is read. Any other list or object counts as True."""
-    if not isinstance(entry, Value):
-        return True
-    if entry.plain:
-        return entry.content
-    items = [item for _, item in unfolded({("list",): entry})]
-    numbers = [item.content for item in items if isinstance(item, Value) and type(item.content) is int]
-    return numbers if numbers and len(numbers) == len(items) else True
 
 
 def settings(saved: SavedState) -> Settings | None:

@@ -43,7 +43,7 @@ class _Args(BaseModel):
     moe_router_topk_scaling_factor: Positive = 1.0
     moe_router_num_groups: Size = 1
     moe_router_group_topk: Size = 1
-    moe_router_load_balancing_type: Any = None
+    moe_router_load_balancing_type: str | list[str] = "aux_loss"
     multi_latent_attention: bool = False
     q_lora_rank: Size | None = None
     kv_lora_rank: Size = 32
@@ -87,9 +87,9 @@ def _scores_groups_alike(chosen: int, groups: int, kept: int) -> bool:
 def unlike_any_family(args: dict[str, Any]) -> list[str]:
     if not args.get("num_experts"):
         return ["it has latent attention without experts"] if args.get("multi_latent_attention") else []
-    own = _parsed(args, "Megatron's args")
+    own = _parsed(args, "Megatron's `args`")
     faults = {
-        "its router balances by sinkhorn": own.moe_router_load_balancing_type == "sinkhorn",
+        "its router balances by sinkhorn": "sinkhorn" in own.moe_router_load_balancing_type,
         "its experts and router have biases": own.add_bias_linear,
         "its attention has biases, which no family with such experts has": own.add_qkv_bias,
     } | (_unlike_deepseek(own) if own.multi_latent_attention else _unlike_qwen_or_mixtral(own))

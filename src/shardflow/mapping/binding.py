@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from shardflow.index.chunks import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_adapter, matches
-from shardflow.layouts.layout import Layout
+from shardflow.layouts.layout import Layout, Selection
 from shardflow.layouts.resolution import Resolved
 from shardflow.layouts.table import Row
 from shardflow.layouts.transformers import TRANSFORMERS
@@ -57,7 +57,12 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
     remapped = _without(remapped, resolved.unread, Reason.RECOMPUTED)
     if recipe.default_remap:
         remapped = _without(remapped, layout.extra_keys.training_state, Reason.TRAINING_STATE)
-    loose = LooseKeys(identity, recipe, source.manifest.splits if source.manifest else {})
+    selection = (
+        layout.own_rules.select(remapped.origins, recipe.layout_option) if layout.own_rules else Selection()
+    )
+    if selection.left_out:
+        remapped = remapped.without(selection.left_out, Reason.OTHER_WEIGHTS).renamed(selection.names)
+    loose = LooseKeys(identity, remapped.ranks[0], recipe, source.manifest.splits if source.manifest else {})
     problems: list[Problem] = [*map(str, remapped.unused_rules), *resolved.refusals_as_source]
     problems += [] if source.manifest or source.stated_source else resolved.doubts
     arrangement = _arrange(source, identity, remapped, known, resolved, loose, problems)
@@ -68,7 +73,7 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
     faults |= {key: "missing" for key in absent if key not in remapped.dropped}
     problems += [(key, fault) for key, fault in faults.items() if fault]
     warnings = _padding_warnings(arrangement) + ([] if model else _wrapper_warnings(remapped))
-    warnings += [*identity.warnings, *_rename_warnings(remapped, layout, recipe)]
+    warnings += [*identity.warnings, *selection.warnings, *_rename_warnings(remapped, layout, recipe)]
     if lost := [key for key in absent if key in remapped.dropped]:
         warnings.append(f"the model is not whole without the dropped {some(lost)}")
 

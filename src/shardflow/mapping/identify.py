@@ -8,7 +8,7 @@ from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_quantised_part
 from shardflow.layouts.hf import HF
-from shardflow.layouts.layout import DetectionHints, Layout
+from shardflow.layouts.layout import DetectionHints, Layout, OwnRules
 from shardflow.layouts.plain import PLAIN
 from shardflow.layouts.settings import SavedState, Settings
 from shardflow.layouts.table import Form
@@ -52,6 +52,10 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bo
             raise unknown_rank_count(source, obstacle, by_model=False)
         return Identity(layout, form, None, source.description, obstacle=obstacle, quantised=True)
 
+    if layout.own_rules:
+        _check_own_rules(source, layout.name, layout.own_rules, ranks)
+        return Identity(layout, form, None, source.description)
+
     if family := _known_family(source, layout, rank):
         origin = source.description.origin or "its manifest"
         identity = Identity(layout, form, None, source.description, origin, family=family)
@@ -73,6 +77,13 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bo
     doubt = layout.sidecars.without_settings if layout.sidecars and not (settings or source.manifest) else ""
     identity = replace(identity, form=form, model=model, warnings=(doubt,) if doubt else ())
     return _with_expert_ranks(identity, rank)
+
+
+def _check_own_rules(source: Source, name: str, rules: OwnRules, ranks: list[Rank]) -> None:
+    if (needed := rules.ranks(ranks[0])) is None:
+        raise RequestError(f"{source.url} has none of the keys by which {name} splits a model")
+    check_views(source, ranks)
+    expect_ranks(source, needed, " by the shapes of its attention")
 
 
 def _known_family(source: Source, layout: Layout, rank: Rank) -> Family | None:

@@ -32,6 +32,7 @@ class Reason(Enum):
     RECOMPUTED = "it follows from the config"
     NOT_LOADED = "transformers does not load it"
     NOT_SAVED = "transformers does not save it"
+    OTHER_WEIGHTS = "the other set of weights was chosen"
     DRAFT = "it is for multi-token prediction"
     BESIDE_CONTAINER = "beside the container {}, which the other side lacks"
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from shardflow.index.chunks import Tensor
+from shardflow.index.entries import Rank
 from shardflow.index.key_names import looks_fused, matches
 from shardflow.layouts.declaration import Rule
 from shardflow.layouts.table import COPY, Padding
@@ -18,9 +19,12 @@ from shardflow.wording import Problem, some
 class LooseKeys:
     """`--replicate '*'` yields to every other rule; other overlaps must agree."""
 
-    def __init__(self, identity: Identity, recipe: Recipe, recorded: Mapping[str, int | None]) -> None:
+    def __init__(
+        self, identity: Identity, rank: Rank, recipe: Recipe, recorded: Mapping[str, int | None]
+    ) -> None:
         """`recorded` holds the splits that the source's own manifest gives."""
         self._identity, self._recorded, self._tp = identity, recorded, identity.form.tp
+        self._rank = rank
         self._flags: dict[str, tuple[str, int | None]] = {
             f"--split {r}": parse_split(r) for r in recipe.split
         }
@@ -76,8 +80,13 @@ class LooseKeys:
         return False
 
     def _declared(self, key: str, tensor: Tensor) -> Rule | None:
-        declaration = self._identity.layout.declaration
-        if declaration is None or self._identity.quantised:
+        layout = self._identity.layout
+        if self._identity.quantised:
+            return None
+        if layout.own_rules:
+            own = layout.own_rules.rule(key, self._rank, self._tp)
+            return own if self._fits(key, tensor, f"{layout.name}'s split", own.split) else Rule(split=None)
+        if (declaration := layout.declaration) is None:
             return None
         found = {glob: rule for glob, rule in declaration.tensors.items() if matches(key, glob)}
         if len(set(found.values())) > 1:

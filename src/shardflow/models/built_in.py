@@ -10,7 +10,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, create_model
 
 from shardflow.errors import RequestError
-from shardflow.models.configs import HF_FAMILIES, Config, Flag, Layers, Size, has_other_head, validated
+from shardflow.models.configs import (
+    HF_FAMILIES,
+    Config,
+    Flag,
+    Layers,
+    Positive,
+    Size,
+    has_other_head,
+    validated,
+)
 from shardflow.models.expressions import Variables, evaluate
 from shardflow.models.family import Tensor
 from shardflow.models.model import MAX_EXPERTS, MAX_LAYERS, Model
@@ -21,6 +30,7 @@ _KINDS: dict[str, Any] = {
     "size or null": Size | None,
     "layers": Layers,
     "count": Annotated[int, Field(strict=True, ge=0, lt=1 << 40)] | None,
+    "number": Positive,
     "flag": Flag,
     "text": str | None,
     "numbers": list[int] | None,

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from shardflow.errors import RequestError, refusal, storage_errors
 from shardflow.layouts import LAYOUTS
+from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.plain import PLAIN
 from shardflow.layouts.transformers import TRANSFORMERS
-from shardflow.mapping.binding import MappedSource
+from shardflow.mapping.binding import MappedSource, bind
 from shardflow.mapping.identify import identify, plain_form
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.mapper import bind_and_check, with_family
 from shardflow.mapping.references import kept_names
-from shardflow.mapping.remap import remap_keys
+from shardflow.mapping.remap import Remapped, remap_keys
 from shardflow.planning.accounting import left_out_records
 from shardflow.planning.targeting import legal_tp, resolve_target
 from shardflow.schema.recipe import Recipe
@@ -42,7 +43,7 @@ def _inspect(source: Source, recipe: Recipe) -> Inspection:
     remapped = remap_keys(source.url, source.ranks, recipe, kept=kept_names(source, recipe))
     problems: list[Problem] = []
     try:
-        identity = identify(source, remapped.ranks, recipe)
+        identity = _identity(source, remapped, recipe)
     except RequestError as error:
         identity = Identity(PLAIN, plain_form(source, remapped.ranks))
         problems += [error.headline, *error.problems, *error.advice.splitlines()]
@@ -63,6 +64,7 @@ def _inspect(source: Source, recipe: Recipe) -> Inspection:
         note = f"no rule tells how to split {some(tabled.unknown or mapped.unknown, 2)}. {obstacle}".strip()
         (problems if arrangement.tp > 1 else warnings).append(note)
     layouts = {} if problems else _reachable(source, mapped, recipe, _with_tables(mapped)) | planned
+    layouts |= {} if problems or identity.model else _consumers(source, remapped, recipe)
     return Inspection(
         source=source_record(source, identity.layout),
         name=source.name,
@@ -85,6 +87,28 @@ def _inspect(source: Source, recipe: Recipe) -> Inspection:
         warnings=tuple(warnings),
         config_check=fit.record,
     )
+
+
+def _identity(source: Source, remapped: Remapped, recipe: Recipe) -> Identity:
+    """A consumer's files are told by their table. transformers' own are checked by transformers."""
+    usual = identify(source, remapped.ranks, recipe)
+    if usual.model or usual.layout is HF or recipe.split or recipe.replicate:
+        return usual
+    tabled = identify(source, remapped.ranks, recipe, by_any_table=True)
+    return tabled if tabled.model else usual
+
+
+def _consumers(source: Source, remapped: Remapped, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    """The layouts to which a table or rules would lead that are used only when such a layout is named."""
+    family = (source.description.config or {}).get("model_type")
+    found: dict[str, tuple[int, ...]] = {}
+    for layout in (each for each in LAYOUTS.values() if each is not HF):
+        if layout.holds(family) or (layout.own_rules and layout.own_rules.ranks(remapped.ranks[0])):
+            with contextlib.suppress(RequestError):
+                asked = replace(source, stated_target=layout)
+                mapped = bind(asked, identify(asked, remapped.ranks, recipe), remapped, recipe)
+                found |= _reachable(asked, mapped, recipe, [layout])
+    return found
 
 
 def _with_tables(mapped: MappedSource) -> list[Layout]:

@@ -31,7 +31,7 @@ def impossible_options(mapped: MappedSource, layout: Layout, recipe: Recipe) -> 
 def idle_option_warnings(mapped: MappedSource, after: Arrangement, recipe: Recipe) -> Iterator[str]:
     model, variants = mapped.identity.model, after.layout.variants
     for name, value in recipe.layout_option.items():
-        if name in variants.of_files:
+        if name in variants.without_table:
             continue
         idle = f"--layout-option {name}={value} has no effect"
         if model is None and name not in variants.shown_by(mapped.remapped.origins):

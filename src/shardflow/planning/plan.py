@@ -92,8 +92,8 @@ class Plan:
 
 
 def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
-    keymap, name = target.keymap, recipe.name or source.name
-    after, planner = keymap.target, Planner(keymap)
+    after, planner = target.keymap.target, Planner(target.keymap)
+    name = recipe.name or _usual_name(source, after)
     if isinstance(target.format, FileFormat):
         weights, small = _rank_files(planner, name, after, target.format, target.metadata, recipe)
     else:
@@ -105,6 +105,12 @@ def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
         files = sidecar_files(target.description, target.consumer_files, dtype)
         small += [SmallFile(file, "sidecar", data) for file, data in files.items()]
     return Plan(name, name + SUFFIX, weights, small)
+
+
+def _usual_name(source: Source, after: Arrangement) -> str:
+    rules, options = after.layout.own_rules, after.form.options
+    is_merged = after.tp == 1 and (source.numbered or options)
+    return rules.merged_name(source.name, options) if rules and is_merged else source.name
 
 
 def _rank_files(

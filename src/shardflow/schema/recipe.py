@@ -208,7 +208,7 @@ class Recipe(BaseModel):
         None, "Layout", "NAME|FILE", _LOAD, secret=True, default_text="the source's"
     )
     """What the consumer expects: hf, transformers, vllm, sglang, meta, torchtitan, megatron, cosmos,
-    cosmos-te, plain, or a layout file of your own."""
+    cosmos-te, cosmos-diffusion, plain, or a layout file of your own."""
     format: _Format | None = _output(
         None, "Format", "NAME", _CONVERT, default_text="the layout's, else the source's"
     )

@@ -20,3 +20,5 @@ layouts:
       $router.e_score_correction_bias: experts.choice_bias
     cases:
       - {when: draft_layers, drafts: [$model.layers.$layers.*]}
+  vllm:
+    tie: both  # vLLM ignores the tie, and loads a head of its own

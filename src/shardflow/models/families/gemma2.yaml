@@ -2,7 +2,11 @@ like: [gemma]
 model_class: Gemma2ForCausalLM
 proven: [hf, vllm, sglang]
 layouts:
-  vllm: {tie: embedding}
+  vllm:
+    tie: embedding
+    stages: {embedding: every, norm: every}
+    cases:
+      - {when: not tied, refuse: vLLM's $family cannot have a head of its own}
   sglang:
     tie: embedding
     buffers:

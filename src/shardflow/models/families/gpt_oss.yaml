@@ -7,11 +7,15 @@ config:
   num_key_value_heads: [size or null, 8]
   attention_bias: [flag, true]
   num_local_experts: size
+  rms_norm_eps: [number, 1.0e-5]
+  swiglu_limit: [number, 7.0]
+  swiglu_alpha: [number, 1.702]
 sizes:
   qkv_bias: attention_bias
   out_bias: attention_bias
   experts: num_local_experts
   expert_ffn: intermediate_size
+  has_usual_constants: rms_norm_eps == 1e-5 and swiglu_limit == 7 and swiglu_alpha == 1.702
 axes:
   sinks: {count: heads}
   pairs: {count: expert_ffn, width: 2, noun: rows of gate and up}
@@ -41,6 +45,12 @@ layouts:
     names: {attention: $layer.attn, router: $moe.router, bias: _bias}
     keys:
       $model.embedding.weight: {holds: embedding, split: 0, pad: {multiple: 64, per_rank: never}}
+      $attention.qkv_proj.weight: {holds: attention.q attention.k attention.v, split: 0}
+    tie: both  # vLLM ignores the tie, and loads a head of its own
+    cases:
+      - {when: not qkv_bias, refuse: vLLM's $family cannot do without the attention's biases}
+      - when: not has_usual_constants
+        refuse: vLLM's $family has an rms_norm_eps of 1e-5, a swiglu_limit of 7 and a swiglu_alpha of 1.702 built in
   sglang:
     names: {bias: _weight_bias}
   torchtitan:

@@ -15,8 +15,11 @@ layouts:
     keys:
       $layer.post_attention_layernorm.weight: attention.out_norm
       $layer.post_feedforward_layernorm.weight: mlp.out_norm
+  server:
+    # KV heads cannot repeat, because one norm spans them all.
+    keys:
+      $attention.qkv_proj.weight: {holds: attention.q attention.k attention.v, split: 0}
   sglang:
     cases:
       - {when: pp > 1, refuse: SGLang's $family has no pipeline stages}
-      - {when: tp > kv_heads, refuse: SGLang's $family cannot have more ranks than KV heads}
       - {when: heads * head_dim != dim, refuse: SGLang's $family cannot have a head_dim of its own}

@@ -8,6 +8,8 @@ layouts:
     keys:
       $linear.in_proj_qkvz.weight: {holds: linear.q linear.k linear.v linear.z, split: 0, groups: key_heads}
       $linear.in_proj_ba.weight: {holds: linear.b linear.a, split: 0, groups: key_heads}
+  vllm:
+    tie: both  # vLLM ignores the tie, and loads a head of its own
   sglang:
     cases:
       - {when: pp > 1, refuse: SGLang's $family has no pipeline stages}

@@ -18,3 +18,7 @@ layouts:
       $tower.deepstack_merger_list.{i}.norm.weight: early_merger.norm
       $tower.deepstack_merger_list.{i}.linear_fc1.weight: {holds: early_merger.up, split: 0}
       $tower.deepstack_merger_list.{i}.linear_fc2.weight: {holds: early_merger.down, split: 1}
+  vllm:
+    cases:
+      - when: layers // pp < early_mergers
+        refuse: vLLM's $family needs at least $early_mergers layers on its first stage

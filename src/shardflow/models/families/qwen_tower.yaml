@@ -45,11 +45,10 @@ layouts:
       $block.norm2.weight: tower.mlp.norm
   server:
     names: {tower: visual}
-    stages: {tower: every}
   vllm:
     names: {model: language_model.model, head: language_model.lm_head}
   sglang:
     names: {model: model}
-    stages: {head: last}
+    stages: {head: last, tower: every}
     keys:
       $block.attn.qkv_proj.weight: *qkv

@@ -10,6 +10,7 @@ from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Index, Rank, Value, unfolded
 from shardflow.index.key_names import container_of, current_name, is_extra_state
 from shardflow.index.stored import Stored
+from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.plain import PLAIN
 from shardflow.mapping.binding import MappedSource, bind
@@ -47,6 +48,7 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     remapped = _remap_both(sources, recipe)
     own = [_identity(source, keys, recipe) for source, keys in zip(sources, remapped, strict=True)]
     identities = [_settled(*side, recipe) for side in zip(sources, remapped, own, reversed(own), strict=True)]
+    identities = _by_any_table(sources, remapped, identities, recipe)
     by_table = all(identity.model for identity in identities) and _differ_in_form(*identities)
     if by_table:
         identities = list(map(_with_lent_rotary_order, identities, reversed(identities)))
@@ -66,6 +68,24 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
         ties = tied_keys(mapped.identity.family) if mapped.identity.family else {}
         operands.append(_operand(source, layout, untied(mapped, ties) if ties else mapped, tied, ties))
     return operands, by_table
+
+
+def _by_any_table(
+    sources: list[Source], remapped: list[Remapped], usual: list[Identity], recipe: Recipe
+) -> list[Identity]:
+    """Between two layouts only a table can match the tensors, also one that a copy would do without."""
+    if all(each.model for each in usual) or any(each.family for each in usual):
+        return usual
+    with contextlib.suppress(RequestError):
+        tabled = [
+            own if own.model else identify(source, keys.ranks, recipe, by_any_table=True)
+            for source, keys, own in zip(sources, remapped, usual, strict=True)
+        ]
+        is_cut_by_hand = any(each.layout is HF and each.form.tp > 1 for each in tabled)
+        is_needed = tabled[0].layout is not tabled[1].layout or any(each.model for each in usual)
+        if is_needed and not is_cut_by_hand and all(each.model for each in tabled):
+            return tabled
+    return usual
 
 
 def _differ_in_form(first: Identity, second: Identity) -> bool:

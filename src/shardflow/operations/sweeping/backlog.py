@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from shardflow.errors import IncompleteError, NoWeightsError, RequestError, ShardflowError, storage_errors
+from shardflow.layouts import LAYOUTS
 from shardflow.layouts.hf import HF
 from shardflow.mapping.mapper import map_source
 from shardflow.operations.sweeping.finding import Checkpoint, find_checkpoints
@@ -114,9 +115,10 @@ class Backlog:
         """None for what turns out to hold no weights."""
         request, present = self._request, self._published.get(checkpoint.dest, {})
         conflict = None
-        if (listed := present.get(checkpoint.name + SUFFIX)) and not journal_names(present):
+        name = next((each for each in self._manifest_names(checkpoint) if each in present), "")
+        if (listed := present.get(name)) and not journal_names(present):
             try:
-                release = self._manifest(checkpoint)
+                release = self._manifest(checkpoint, name)
                 conflict = self._conflict(checkpoint, release)
                 described_since = (checkpoint.described or 0) > (listed.modified or math.inf)
                 is_whole = all(self._is_there(checkpoint, file) for file in release.files)
@@ -169,9 +171,15 @@ class Backlog:
         folder, name = posixpath.split(posixpath.join(checkpoint.dest, file.name))
         return (there := self._published.get(folder, {}).get(name)) is not None and there.size == file.size
 
-    def _manifest(self, checkpoint: Checkpoint) -> Manifest:
+    def _manifest_names(self, checkpoint: Checkpoint) -> list[str]:
+        """Some layouts add to the name of merged ranks."""
+        rules, options = [layout.own_rules for layout in LAYOUTS.values()], self._request.recipe.layout_option
+        merged = (each.merged_name(checkpoint.name, options) for each in rules if each)
+        return [name + SUFFIX for name in (checkpoint.name, *merged)]
+
+    def _manifest(self, checkpoint: Checkpoint, name: str) -> Manifest:
         with contextlib.closing(self.dest.child(checkpoint.dest)) as folder:
-            return read_manifest(folder, checkpoint.name + SUFFIX)
+            return read_manifest(folder, name)
 
     def _conflict(self, checkpoint: Checkpoint, release: Manifest) -> str | None:
         if not all(_unchanged(file, checkpoint.files.get(file.name)) for file in release.source.files):
