@@ -1,6 +1,6 @@
 """A model at its default config's full size, in a sparse file with the keys of `save_pretrained`.
 
-python -m benchmarks.hollow FOLDER MODEL_TYPE CLASS
+python -m benchmarks.hollow FOLDER MODEL_TYPE CLASS [CONFIG_FIELDS_AS_JSON]
 """
 
 import json
@@ -12,8 +12,8 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 
-def save_without_values(folder: Path, model_type: str, class_name: str) -> Path:
-    config = transformers.AutoConfig.for_model(model_type, architectures=[class_name])
+def save_without_values(folder: Path, model_type: str, class_name: str, fields: str = "{}") -> Path:
+    config = transformers.AutoConfig.for_model(model_type, architectures=[class_name], **json.loads(fields))
     with torch.device("meta"):
         model = getattr(transformers, class_name)(config)
     header, end = {}, 0

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import shardflow
 from shardflow.cli.main import app
+from shardflow.layouts import LAYOUTS
 from shardflow.models.configs import PRESETS, cosmos_model, video2world
 from tests import examples
 from tests.examples import GUIDES, PAGES, ROOT, blocks, commands
@@ -65,6 +66,23 @@ def test_the_files_that_are_shown(here):
     assert cosmos_model(json.loads(params), "the docs") == video2world(PRESETS["cosmos-4b"])
     whole = yaml.safe_load((ROOT / "deployments" / "layouts" / "gpt2.yaml").read_text())
     assert yaml.safe_load(excerpt)["tensors"].items() <= whole["tensors"].items()
+
+
+def test_the_tables_that_are_shown():
+    excerpt, family = map(yaml.safe_load, blocks("tables.md", "yaml"))
+    whole = yaml.safe_load((ROOT / "deployments" / "layouts" / "fused.yaml").read_text())
+    assert excerpt["keys"].items() <= whole["keys"].items()
+    assert family == yaml.safe_load((ROOT / "src/shardflow/models/families/glm4_moe.yaml").read_text())
+
+
+def test_the_matrix_of_families_is_what_their_files_say():
+    text = PAGES["layouts.md"].read_text().partition("| Family | `model_type` |")[2].partition("\n\n")[0]
+    header, _, *rows = text.splitlines()
+    layouts, shown = re.findall(r"`(\w+)`", header), set()
+    for _, _, types, *cells, _ in (row.split("|") for row in rows):
+        proven = [layout for layout, cell in zip(layouts, cells, strict=True) if cell.strip()]
+        shown |= {(family, layout) for family in re.findall(r"`(\w+)`", types) for layout in proven}
+    assert shown == {(family, layout) for layout in layouts for family in LAYOUTS[layout].families}
 
 
 def test_the_demo_the_recipe_and_the_vllm_guide_make_one_request():

@@ -9,26 +9,32 @@ Problem = str | tuple[str, str]
 """A sentence, or a key and what is to be said of it."""
 
 _LAYER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?=\.)")
+_EXPERT = re.compile(r"(?<=experts\.)(?:0|[1-9][0-9]{0,8})(?=\.)")
 
 
 def collapse(problems: Iterable[Problem]) -> list[str]:
-    """One line for keys that differ only in their layer number, in order of first appearance."""
-    groups: dict[tuple[str, str | None], list[int]] = {}
+    """One line for keys that differ only in their layer or expert, in order of first appearance."""
+    by_expert = _grouped(_grouped(problems, _LAYER), _EXPERT)
+    return [each if isinstance(each, str) else ": ".join(filter(None, each)) for each in by_expert]
+
+
+def _grouped(problems: Iterable[Problem], number: re.Pattern[str]) -> list[Problem]:
+    """Keys that have the same text, and differ only in their first such number, become one."""
+    groups: dict[str | tuple[str, str | None, str], list[int]] = {}
     for problem in problems:
         if isinstance(problem, str):
-            groups.setdefault((problem, None), [])
-            continue
-        key, text = problem
-        suffix = f": {text}" if text else ""
-        if match := _LAYER.search(key):
-            groups.setdefault((key[: match.start()], key[match.end() :] + suffix), []).append(int(match[0]))
+            groups.setdefault(problem, [])
+        elif match := number.search(key := problem[0]):
+            groups.setdefault((key[: match.start()], key[match.end() :], problem[1]), []).append(
+                int(match[0])
+            )
         else:
-            groups.setdefault((key + suffix, None), [])
-    lines = []
-    for (head, tail), layers in groups.items():
-        numbers = number_ranges(layers)
-        lines.append(head + (f"{{{numbers}}}" if len(set(layers)) > 1 else numbers) + (tail or ""))
-    return lines
+            groups.setdefault((key, None, problem[1]), [])
+    grouped: list[Problem] = []
+    for group, numbers in groups.items():
+        ranges = f"{{{number_ranges(numbers)}}}" if len(set(numbers)) > 1 else number_ranges(numbers)
+        grouped.append(group if isinstance(group, str) else (group[0] + ranges + (group[1] or ""), group[2]))
+    return grouped
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

@@ -81,7 +81,8 @@ def test_stacked_experts_give_the_servers_files_too(served, models, assert_logit
 
 @pytest.mark.parametrize("case", cases.SAVED_BY_SERVER, ids=str)
 def test_the_servers_files_go_back_to_the_original(served, models, assert_logits, out, case):
-    shardflow.convert(served(case) / "theirs", out, layout="hf")
+    stated = case.layout if case.family == "phi3" else None  # whose files those are cannot be told
+    shardflow.convert(served(case) / "theirs", out, layout="hf", source_layout=stated)
     assert_same(digests.widened(read(out / "model.safetensors")), tiny_models.state(case.model))
     assert_logits(case.layout, served(case) / "ours.logits", out)
 

@@ -218,7 +218,7 @@ def test_the_users_rules_come_before_the_table(tmp_path, out):
         ({"layout": "hf", "pp": 2}, "hf has no pipeline stages"),
         ({"layout": "vllm", "pp": 4}, "3 layers cannot fill 4 stages"),
         ({"layout": "vllm", "format": "torch"}, "written only as safetensors"),
-        ({"layout": "megatron", "format": "torch"}, "written only as dcp"),
+        ({"layout": "megatron", "format": "safetensors"}, "written only as dcp or torch"),
         ({"layout": "torchtitan", "format": "safetensors", "pp": 2}, "has stages only as dcp"),
         ({"layout": "meta", "layout_option": "embedding=column"}, "expected rows or columns"),
     ],

@@ -17,7 +17,7 @@ def state(name):
     config = CONFIGS[name]
     dtype = getattr(torch, config["dtype"])
     shapes = _shapes(config) if config["model_type"] in FIRST_FAMILIES else _saved_shapes(name)
-    return {key: _values(key, shape).to(dtype) for key, shape in shapes.items()}
+    return {key: values(key, shape).to(dtype) for key, shape in shapes.items()}
 
 
 def stacked_state(name):
@@ -45,13 +45,13 @@ def folder(root, name, stacked=False):
     return path
 
 
-def _values(key, shape):
+def values(key, shape):
     """A hash of the key, read as fractions within 1/8 of 0 (of 1 for a norm), all exact in float32."""
     stream = hashlib.shake_128(key.encode()).digest(2 * math.prod(shape))
     integers = numpy.frombuffer(stream, "<i2").astype(numpy.float32)
-    values = torch.from_numpy(integers).reshape(shape) / 2**18 + ("norm" in key)
+    numbers = torch.from_numpy(integers).reshape(shape) / 2**18 + ("norm" in key)
     # SGLang keeps these in bfloat16 in any model.
-    return values.bfloat16().float() if key.endswith(".sinks") else values
+    return numbers.bfloat16().float() if key.endswith(".sinks") else numbers
 
 
 @functools.cache

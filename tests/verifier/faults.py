@@ -76,6 +76,7 @@ SOURCES = {
     "vllm ranks": _converted(by_hand.save_hf, layout="vllm", tp=4),
     "meta ranks": _converted(by_hand.save_hf, layout="meta"),
     "megatron": _converted(by_hand.save_hf, layout="megatron"),
+    "megatron's experts": _converted(lambda folder: save_moe(folder, "separate"), layout="megatron"),
     "transformers' ranks": _converted(
         lambda folder: save_moe(folder, "separate"), layout="transformers", tp=2, ep=2
     ),
@@ -97,6 +98,9 @@ REQUESTS = {
     "from meta": ("meta ranks", {"layout": "hf"}),
     "to megatron": ("two kv heads", {"layout": "megatron", "tp": 2}),
     "from megatron": ("megatron", {"layout": "hf"}),
+    "to megatron's experts": ("experts", {"layout": "megatron", "tp": 2, "ep": 2}),
+    "from megatron's experts": ("megatron's experts", {"layout": "hf"}),
+    "to megatron's ranks": ("experts", {"layout": "megatron", "format": "torch", "ep": 2}),
     "to fused torchtitan": ("two kv heads", {"layout": "torchtitan", "layout_option": "names=fused"}),
     "to transposed experts": ("experts", {"layout_option": "experts=deepep"}),
     "from transposed experts": ("transposed experts", {"layout": "hf"}),
@@ -219,6 +223,8 @@ FAULTS = {
             "return concat(tensors[::-1], row.axis)",
         ),
         Fault("experts from the other rank", "from dealt experts", "stored[holder]", "stored[-1 - holder]"),
+        Fault("another layer's experts", "from megatron's experts", "(node, layer)", "(node, 0)"),
+        Fault("experts in reverse", "to megatron's experts", "start + inner])", "start + inner][::-1])"),
         Fault(
             "uneven ranks merged in reverse",
             "from uneven ranks",
@@ -432,6 +438,7 @@ FAULTS = {
         Fault("payloads against the header's order", "copy", "*payloads])", "*payloads[::-1]])"),
     ],
     "formats.torch_writer": [
+        Fault("no counters beside the weights", "to megatron's ranks", "content), *beside]", "content)]"),
         Fault("every key has the first storage", "to torch", "_tensor(str(number),", '_tensor("0",'),
         Fault("transposed strides", "to torch", "row_major(shape))", "row_major(shape)[::-1])"),
     ],

@@ -86,7 +86,7 @@ def settings(saved: SavedState) -> Settings | None:
         return None
     origin = f"the args of {saved.url}"
     _check_files_are_all_there(saved, args)
-    if odd := _unlike_any_table(args):
+    if odd := _unlike_any_table(args, saved):
         return Settings(origin, None, odd)
     numbers = validated(_Numbers, {name: value for name, value in args.items() if value is not None}, origin)
     vocab = _true_vocabulary(numbers, args)
@@ -126,12 +126,15 @@ def _check_files_are_all_there(saved: SavedState, args: dict[str, Any]) -> None:
         raise IncompleteError(f"{saved.url} was saved at tp {tp} and pp {pp}{was}, but has {files}")
 
 
-def _unlike_any_table(args: dict[str, Any]) -> list[str]:
+def _unlike_any_table(args: dict[str, Any], saved: SavedState) -> list[str]:
     odd = [
         f"{name} is {args[name]!r}"
         for name, usual in _SAME_TENSORS.items()
         if name in args and (args[name] or None) != usual
     ]
+    virtual = args.get("virtual_pipeline_model_parallel_size") or 1
+    if not saved.form.chunked and virtual != saved.virtual_stages:
+        odd.append(f"it has {virtual} virtual stages, where its files hold {saved.virtual_stages}")
     return odd or megatron_experts.unlike_any_family(args)
 
 

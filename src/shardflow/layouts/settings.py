@@ -34,6 +34,7 @@ class SavedState:
     """Its first rank's, with all that is no weight."""
     rank: Rank
     form: Form
+    virtual_stages: int = 1
 
 
 @dataclass(frozen=True)

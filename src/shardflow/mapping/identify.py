@@ -21,10 +21,10 @@ from shardflow.mapping.geometry import measure_cosmos, whole_shapes
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.rank_evidence import check_views, expect_ranks, released_ranks, unknown_rank_count
 from shardflow.mapping.rows import axes_of
-from shardflow.mapping.table_use import always_applies, needs_a_table
+from shardflow.mapping.table_use import always_applies, is_a_consumers, needs_a_table
 from shardflow.mapping.tabulation import table
 from shardflow.models.built_in import built_in_model, tensors_of
-from shardflow.models.configs import Config, has_other_head, video2world
+from shardflow.models.configs import HF_FAMILIES, Config, has_other_head, video2world
 from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
@@ -61,14 +61,16 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bo
         identity = Identity(layout, form, None, source.description, origin, family=family)
         return _with_expert_ranks(identity, rank)
 
-    saved = SavedState(source.url, source.description.settings_files, source.ranks[0], rank, form)
+    saved = SavedState(
+        source.url, source.description.settings_files, source.ranks[0], rank, form, source.virtual_stages
+    )
     settings = layout.sidecars.read_settings(saved) if layout.sidecars else None
     by_any_table = by_any_table or needs_a_table(source, layout, form, recipe)
     identity = _as_described(source, layout, form, settings, recipe, by_any_table)
     count_is_known = check_views(source, ranks) or source.count_is_certain
     identity = _with_geometry(identity, source, ranks, count_is_known, by_any_table)
     if identity.model is None:
-        obstacle = _obstacle(layout, identity.description, settings, rank)
+        obstacle = _obstacle(layout, source.stated_target, identity.description, settings, rank)
         if not count_is_known:
             raise unknown_rank_count(source, obstacle if layout.sidecars else "")
         return _without_table(identity, source, obstacle)
@@ -238,14 +240,16 @@ def _from_shapes(layout: Layout, source: Source, ranks: list[Rank], count_is_kno
     return model
 
 
-def _obstacle(layout: Layout, description: Description, settings: Settings | None, rank: Rank) -> str:
+def _obstacle(
+    layout: Layout, target: Layout | None, description: Description, settings: Settings | None, rank: Rank
+) -> str:
     if layout.declaration is not None and not layout.table.has_file:
         return ""
     if settings is not None and settings.config is None:
         reasons = " and ".join(settings.gaps)
         return f"{layout.name}'s table does not hold for it: by {settings.origin}, {reasons}."
     if description.config is not None and layout.sidecars:
-        return _no_table_for(description.config, layout)
+        return _no_table_for(description.config, layout, target)
     if layout.holds("cosmos"):
         return "Its shapes do not tell the size of a head. Give --model: a preset or a params.json."
     if layout.detection.needs_description:
@@ -255,17 +259,19 @@ def _obstacle(layout: Layout, description: Description, settings: Settings | Non
     return "Its keys match no layout."
 
 
-def _no_table_for(config: Config, layout: Layout) -> str:
+def _no_table_for(config: Config, own: Layout, target: Layout | None) -> str:
+    """Between hf and a consumer's layout, it is the consumer that matters."""
     family = config["model_type"]
-    if layout is HF and layout.holds(family):
-        reason = f"hf has no table for several ranks of {family} models, nor for other classes than "
-        reason += f"{family_file(family).model_class}."
-    elif layout is HF:
-        reason = f"There is no built-in table for {family} models."
-    elif layout.holds(family):
-        reason = f"The table for {family} is only for {family_file(family).model_class or 'another layout'}."
-    else:
+    layout = target if own is HF and target and is_a_consumers(target) else own
+    only, classes = family_file(family).model_class, config.get("architectures")
+    if layout is HF:
+        reason = f"There is no table for {family} models in hf, only for {either(HF_FAMILIES)}."
+    elif not layout.holds(family):
         reason = (
             f"There is no table for {family} models in {layout.name}, only for {either(layout.families)}."
         )
-    return reason + " --layout transformers cuts any type for which transformers has a plan." * (layout is HF)
+    elif only and classes and classes != [only]:
+        reason = f"The table for {family} is only for {only}."
+    else:
+        reason = "Its table is not used for ranks that were cut by rules of your own."
+    return reason + " --layout transformers cuts any type for which transformers has a plan." * (own is HF)

@@ -70,8 +70,8 @@ class Remapped:
             )
         if drafts := self._left_out_as(Reason.DRAFT):
             yield (
-                f"dropped {count(len(drafts), 'key')} for multi-token prediction, which the main model "
-                f"does not use. Speculative decoding with them needs the source: {some(drafts, 1)}"
+                f"dropped {count(len(drafts), 'key')} for multi-token prediction, such as {drafts[0]}. "
+                "The main model does not use them, but speculative decoding with them needs the source"
             )
         classes = {key: self.left_out[key].detail for key in self._left_out_as(Reason.NOT_A_TENSOR)}
         if arrays := [key for key, name in classes.items() if "numpy" in name and "scalar" not in name]:

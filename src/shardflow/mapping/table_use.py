@@ -22,11 +22,14 @@ def always_applies(layout: Layout, family: str) -> bool:
     return family == "cosmos" or family in _ALWAYS.get(layout.name, HF_FAMILIES)
 
 
+def is_a_consumers(layout: Layout) -> bool:
+    return layout.table.has_file and layout not in (HF, TRANSFORMERS)
+
+
 def needs_a_table(source: Source, layout: Layout, form: Form, recipe: Recipe) -> bool:
     target = source.stated_target
     if layout is HF:
-        is_for_a_consumer = target is not None and target.table.has_file and target not in (HF, TRANSFORMERS)
-        return is_for_a_consumer and form.tp == 1
+        return target is not None and is_a_consumers(target) and form.tp == 1
     if target is PLAIN:
         return False
     if (source.manifest and source.manifest.model) or layout.declaration:

@@ -17,6 +17,7 @@ from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.mapper import bind_and_check, with_family
 from shardflow.mapping.references import kept_names
 from shardflow.mapping.remap import Remapped, remap_keys
+from shardflow.mapping.table_use import is_a_consumers
 from shardflow.planning.accounting import left_out_records
 from shardflow.planning.targeting import legal_tp, resolve_target
 from shardflow.schema.recipe import Recipe
@@ -99,16 +100,18 @@ def _identity(source: Source, remapped: Remapped, recipe: Recipe) -> Identity:
 
 
 def _consumers(source: Source, remapped: Remapped, recipe: Recipe) -> dict[str, tuple[int, ...]]:
-    """The layouts to which a table or rules would lead that are used only when such a layout is named."""
+    """The layouts whose table or rules are laid over a source only when one of them is named."""
     family = (source.description.config or {}).get("model_type")
-    found: dict[str, tuple[int, ...]] = {}
-    for layout in (each for each in LAYOUTS.values() if each is not HF):
-        if layout.holds(family) or (layout.own_rules and layout.own_rules.ranks(remapped.ranks[0])):
-            with contextlib.suppress(RequestError):
-                asked = replace(source, stated_target=layout)
-                mapped = bind(asked, identify(asked, remapped.ranks, recipe), remapped, recipe)
-                found |= _reachable(asked, mapped, recipe, [layout])
-    return found
+    named = [each for each in LAYOUTS.values() if is_a_consumers(each) and each.holds(family)]
+    named += [each for each in LAYOUTS.values() if each.own_rules and each.own_rules.ranks(remapped.ranks[0])]
+    if not named:
+        return {}
+    asked = replace(source, stated_target=named[0])
+    try:
+        mapped = bind(asked, identify(asked, remapped.ranks, recipe), remapped, recipe)
+    except RequestError:
+        return {}
+    return _reachable(source, mapped, recipe, named)
 
 
 def _with_tables(mapped: MappedSource) -> list[Layout]:

@@ -73,7 +73,7 @@ def _changes(
         "rotary rows reordered": old.order != new.order,
         f"cast to {weight.dtype}": weight.dtype != before.weights[part].dtype,
         f"padded with {count(spare, 'zero row')}": spare > 0,
-        f"split on dim {new.stored_split}": split,
+        "dealt out by expert" if new.dealt else f"split on dim {new.stored_split}": split,
         "KV heads repeated": repeated,
         "fused": new.fused > old.fused,
         "grouped by KV head": bool(new.groups) and not old.groups,

@@ -68,7 +68,9 @@ class Planner:
         self._source_rows = {row.key: row for row in keymap.source.rows}
         self._rows = {row.key: row for row in keymap.target.rows}
         self._uneven_rows = [row for row in keymap.target.rows if row.may_be_uneven]
-        self._constants = {constant.key: constant for constant in keymap.target.constants}
+        self._constants = {
+            each.key: Literal(each.data, each.shape, each.dtype) for each in keymap.target.constants
+        }
         self._models: dict[Hashable, OutputTensor] = {}
         """The first tensor of each kind."""
         self._source_kinds: dict[Hashable, int] = {}
@@ -94,7 +96,7 @@ class Planner:
 
     def tree(self, tensor: OutputTensor, rank: int) -> Node:
         """Ranks are counted on through the stages."""
-        node = self._tree(tensor.key, rank % self._keymap.target.tp)
+        node = self._constants.get(tensor.key) or self._tree(tensor.key, rank % self._keymap.target.tp)
         return node if tensor.chunk is None else crop(node, tensor.chunk)
 
     def _describe(self, row: Row, source_kinds: dict[str, int]) -> OutputTensor:
@@ -122,14 +124,12 @@ class Planner:
 
     def _of_kind(self, kind: Hashable, key: str, sources: tuple[Tensor, ...]) -> OutputTensor:
         if (model := self._models.get(kind)) is None:
-            node = self._tree(key, 0)
+            node = self._constants.get(key) or self._tree(key, 0)
             self.expansion = max(self.expansion, expansion([node]))
             model = self._models[kind] = OutputTensor(key, node.dtype, node.shape, len(self._models), sources)
         return OutputTensor(key, model.dtype, model.shape, model.kind, sources)
 
     def _make_tree(self, key: str, rank: int) -> Node:
-        if constant := self._constants.get(key):
-            return Literal(constant.data, constant.shape, constant.dtype)
         row, target = self._rows[key], self._keymap.target
         own = target.slabs_on(row, rank)
         held = row.slabs[own.start : own.stop]
@@ -160,7 +160,8 @@ class Planner:
         else:
             ranks = [slab(node, number) for node in stored] if row.stack else stored
         ranks = list(map(transpose, ranks)) if row.transposed else ranks
-        return list(_merged(self._keymap, row, row.slabs[number], ranks))
+        parts = row.parts[number * row.fused : (number + 1) * row.fused]
+        return list(_merged(self._keymap, row, parts, ranks))
 
 
 def rank_tensors(keymap: KeyMap, rank: int) -> dict[str, Node]:

@@ -22,7 +22,7 @@ from shardflow.source.layout_files import stated_layout
 from shardflow.source.libraries import ADAPTER_CONFIG, PEFT
 from shardflow.source.model_code import without_private_code
 from shardflow.source.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
-from shardflow.source.pipeline_stages import check_stated_tp, count_stages, join_stages
+from shardflow.source.pipeline_stages import check_stated_tp, count_stages, join_stages, virtual_stages
 from shardflow.source.probing import list_or_probe
 from shardflow.source.sidecars import Description, describe, is_sidecar, read_settings_file, sidecar_folder
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
@@ -67,6 +67,7 @@ class Source:
     """The entries that repeat a tensor of an earlier stage."""
     ep: int = 1
     """The expert-parallel ranks that each stage was joined from, where they had files of their own."""
+    virtual_stages: int = 1
     savers: int | None = None
     """For DCP's safetensors, which are read as one rank: how many ranks have files."""
     addresses: Set[str] = frozenset()
@@ -232,13 +233,21 @@ def _read_weights(scope: _Scope, headers: Headers, found: Found, manifest: Manif
     first = names[0].removeprefix(scope.inner)
     pp = found.pp if found.pp > 1 else count_stages(url, first, ranks)
     pp, ep = (1, pp) if found.ep == 1 and are_expert_ranks(first, ranks) else (pp, found.ep)
+    virtual = len(virtual_stages(ranks)) if pp > 1 else 1
     ranks, copies = join_stages(first, join_expert_ranks(first, ranks, pp, ep), pp)
     if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
         raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
     files, numbered = list(map(headers.pin, names)), found.numbering is not None
     is_certain = is_certain or found.count_is_certain
     source = Source(url, found.name, container.name, files, ranks, numbered, is_certain, manifest, pp, copies)
-    return replace(source, ep=ep, savers=found.savers, metadata=metadata, warnings=tuple(warnings))
+    return replace(
+        source,
+        ep=ep,
+        virtual_stages=virtual,
+        savers=found.savers,
+        metadata=metadata,
+        warnings=tuple(warnings),
+    )
 
 
 def _with_checksums(source: Source, headers: Headers, found: Found) -> Source:

@@ -60,19 +60,24 @@ def join_stages(file: str, ranks: list[Index], pp: int) -> tuple[list[Index], se
     return joined, copies
 
 
+def virtual_stages(ranks: list[Index]) -> list[int]:
+    """With several, a file holds `model0`, `model1` and so on."""
+    return sorted({_virtual_stage(path) for index in ranks for path in index})
+
+
+def _virtual_stage(path: Path) -> int:
+    return int(match[1]) if len(path) > 1 and (match := _VIRTUAL.fullmatch(path[0])) else 0
+
+
 def _in_order_of_layers(stages: list[list[Index]]) -> Iterator[tuple[int, list[Index]]]:
-    """With virtual stages a file holds `model0`, `model1` and so on. The layers run through every stage's
-    first of those, and then through every stage's second."""
+    """The layers run through every stage's first virtual stage, and then through every stage's second."""
 
-    def chunk_of(path: Path) -> int:
-        return int(match[1]) if len(path) > 1 and (match := _VIRTUAL.fullmatch(path[0])) else 0
-
-    def part(index: Index, chunk: int) -> Index:
-        own = {path: entry for path, entry in index.items() if chunk_of(path) == chunk}
+    def part(index: Index, number: int) -> Index:
+        own = {path: entry for path, entry in index.items() if _virtual_stage(path) == number}
         return {("model", *p[1:]) if _VIRTUAL.fullmatch(p[0]) else p: entry for p, entry in own.items()}
 
-    for chunk in sorted({chunk_of(path) for ranks in stages for index in ranks for path in index}):
-        yield from ((stage, [part(index, chunk) for index in ranks]) for stage, ranks in enumerate(stages))
+    for number in virtual_stages([index for ranks in stages for index in ranks]):
+        yield from ((stage, [part(index, number) for index in ranks]) for stage, ranks in enumerate(stages))
 
 
 def numbers_in(ranks: list[Index], local: re.Pattern[str]) -> int:

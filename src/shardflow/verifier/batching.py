@@ -56,6 +56,8 @@ def batches(
 
 def _likeness(row: Row, source: Checkpoint, output: Checkpoint) -> Hashable | None:
     """All that the addresses of its values depend on, but for where each tensor starts."""
+    if row.dealt and row.split is not None:  # each of its many chunks has a box of its own
+        return None
     parts = []
     for part in row.parts:
         home, position = source.home(part)

@@ -23,6 +23,8 @@ def replace():
     torch.accelerator.empty_cache = do_nothing
     # On a CPU, linear layers and convolutions would repack their weights, in ways that vary by processor.
     layer_utils.dispatch_cpu_unquantized_gemm = use_plain_linear
+    # This activation looks up its compiled kernel as it is built, although torch's is then used.
+    torch.ops._C.gelu_quick = do_nothing
     # vLLM's three kinds of attention need compiled kernels and the engine's caches.
     Attention.forward = attend
     MLAAttention.forward = attend_to_latents
