@@ -25,6 +25,7 @@ CORRECTED = {
     "readme-release": ("with-readme", {}, "lacks the source's present README.md"),
     "notes-release": ("notes.safetensors", {}, "has other metadata"),
     "live-names-release": ("tied-twice", {"layout": "hf"}, "has other names than save_pretrained writes"),
+    "experts-release": ("trainers-experts", {}, "has a trainer's keys"),
     "state-release": ("optimizer.pt", {"dtype": "bfloat16"}, "has cast what must stay precise"),
 }
 REFUSED_NOW = {"lightning-release": "--select llm", "yarn-release": "yarn"}

@@ -89,6 +89,9 @@ def _as_first_read(source: Source, recipe: Recipe) -> tuple[Source, list[str]]:
         faults.append("has keys that are not the model's")
     if _was_taken_for_plain(source, recipe):
         faults.append("lacks the model's config")
+    elif _was_taken_for_hf(source):
+        source = replace(source, stated_source=HF)
+        faults.append("has a trainer's keys beside transformers' config")
     if (then := description.earlier_sidecars) is not None:
         now = description.sidecars
         changed = [name for name in then | now if then.get(name) != now.get(name)]
@@ -111,6 +114,15 @@ def _was_taken_for_plain(source: Source, recipe: Recipe) -> bool:
         if identify(source, remap_keys(source.url, source.ranks, recipe).ranks, recipe).layout is PLAIN:
             return map_source(source, recipe).identity.layout is HF
     return False
+
+
+def _was_taken_for_hf(source: Source) -> bool:
+    """As the mixtures of experts of Megatron and torchtitan were, if a config described them."""
+    if source.description.config is None or source.stated_source or source.manifest:
+        return False
+    return any(
+        path[-1].endswith((".linear_kv_up_proj.weight", ".router.gate.weight")) for path in source.ranks[0]
+    )
 
 
 def _has_other_keys(index: Index, recipe: Recipe, kept: KeptNames) -> bool:
