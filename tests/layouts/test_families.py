@@ -188,11 +188,14 @@ def test_a_servers_ranks_go_to_other_ranks_only_where_a_consumer_has_proven_them
     assert_refused(message, ranks, out, **options)
 
 
-def test_a_cast_spares_the_routers_bias(models, out):
+def test_a_cast_spares_the_router_as_transformers_does(models, out):
     source = tiny_models.folder(models, "deepseek_v3")
     rank, _ = ranks_of(shardflow.convert(source, out, layout="vllm", tp=2, dtype="bfloat16"))
-    precise = {key.rpartition(".")[2] for key, tensor in rank.items() if tensor.dtype == torch.float32}
-    assert precise == {"e_score_correction_bias", "_q_scale", "_k_scale", "_v_scale", "_prob_scale"}
+    precise = {key for key, tensor in rank.items() if tensor.dtype == torch.float32 and tensor.shape}
+    assert {key.partition(".experts.")[2] for key in precise} == {
+        "gate.weight",
+        "gate.e_score_correction_bias",
+    }
 
 
 @pytest.mark.parametrize("names", ["older", "current"])
@@ -208,8 +211,8 @@ def test_a_router_that_torchtitan_has_biased_is_no_qwen(models, tmp_path, out, n
 @pytest.mark.parametrize(
     ("layout", "name", "options", "stays"),
     [
-        ("vllm", "glm4", {}, "vllm"),
-        ("vllm", "glm4", {"tp": 2, "split": "*o_proj.weight:1", "replicate": "*"}, "vllm"),
+        ("vllm", "glm4", {"source_tp": 1}, "vllm"),
+        ("vllm", "glm4", {"source_tp": 1, "tp": 2, "split": "*o_proj.weight:1", "replicate": "*"}, "vllm"),
         ("megatron", "mixtral", {}, "plain"),
         ("torchtitan", "qwen3_moe", {}, "plain"),
     ],

@@ -273,5 +273,5 @@ def _no_table_for(config: Config, own: Layout, target: Layout | None) -> str:
     elif only and classes and classes != [only]:
         reason = f"The table for {family} is only for {only}."
     else:
-        reason = "Its table is not used for ranks that were cut by rules of your own."
+        reason = "Its table is not used for ranks that are cut by rules of your own."
     return reason + " --layout transformers cuts any type for which transformers has a plan." * (own is HF)

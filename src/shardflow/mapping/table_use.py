@@ -34,7 +34,7 @@ def needs_a_table(source: Source, layout: Layout, form: Form, recipe: Recipe) ->
         return False
     if (source.manifest and source.manifest.model) or layout.declaration:
         return True
-    if recipe.model and source.description.model:
+    if (recipe.model and source.description.model) or not source.count_is_certain:
         return True
     if target is not None and (target is not layout or layout.detection.needs_description):
         return True
