@@ -19,20 +19,20 @@ from shardflow.mapping.detection import by_description, detect_layout
 from shardflow.mapping.family_tables import live_table
 from shardflow.mapping.geometry import measure_cosmos, whole_shapes
 from shardflow.mapping.identity import Identity
+from shardflow.mapping.obstacles import why_no_table
 from shardflow.mapping.rank_evidence import check_views, expect_ranks, released_ranks, unknown_rank_count
 from shardflow.mapping.rows import axes_of
-from shardflow.mapping.table_use import always_applies, is_a_consumers, needs_a_table
+from shardflow.mapping.table_use import always_applies, needs_a_table
 from shardflow.mapping.tabulation import table
 from shardflow.models.built_in import built_in_model, tensors_of
-from shardflow.models.configs import HF_FAMILIES, Config, has_other_head, video2world
+from shardflow.models.configs import has_other_head, video2world
 from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
-from shardflow.models.table_files import family_file
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.sidecars import Description
-from shardflow.wording import either, some
+from shardflow.wording import some
 
 
 def plain_form(source: Source, ranks: list[Rank]) -> Form:
@@ -70,7 +70,7 @@ def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bo
     count_is_known = check_views(source, ranks) or source.count_is_certain
     identity = _with_geometry(identity, source, ranks, count_is_known, by_any_table)
     if identity.model is None:
-        obstacle = _obstacle(layout, source.stated_target, identity.description, settings, rank)
+        obstacle = why_no_table(layout, source.stated_target, identity.description, settings, rank)
         if not count_is_known:
             raise unknown_rank_count(source, obstacle if layout.sidecars else "")
         return _without_table(identity, source, obstacle)
@@ -238,40 +238,3 @@ def _from_shapes(layout: Layout, source: Source, ranks: list[Rank], count_is_kno
     if not count_is_known:
         raise unknown_rank_count(source, "")
     return model
-
-
-def _obstacle(
-    layout: Layout, target: Layout | None, description: Description, settings: Settings | None, rank: Rank
-) -> str:
-    if layout.declaration is not None and not layout.table.has_file:
-        return ""
-    if settings is not None and settings.config is None:
-        reasons = " and ".join(settings.gaps)
-        return f"{layout.name}'s table does not hold for it: by {settings.origin}, {reasons}."
-    if description.config is not None and layout.sidecars:
-        return _no_table_for(description.config, layout, target)
-    if layout.holds("cosmos"):
-        return "Its shapes do not tell the size of a head. Give --model: a preset or a params.json."
-    if layout.detection.needs_description:
-        return layout.detection.needs_description
-    if any(key.endswith(".self_attn.o_proj.weight") for key in rank):
-        return "Its keys are transformers', but no config.json tells its heads. Give one with --model."
-    return "Its keys match no layout."
-
-
-def _no_table_for(config: Config, own: Layout, target: Layout | None) -> str:
-    """Between hf and a consumer's layout, it is the consumer that matters."""
-    family = config["model_type"]
-    layout = target if own is HF and target and is_a_consumers(target) else own
-    only, classes = family_file(family).model_class, config.get("architectures")
-    if layout is HF:
-        reason = f"There is no table for {family} models in hf, only for {either(HF_FAMILIES)}."
-    elif not layout.holds(family):
-        reason = (
-            f"There is no table for {family} models in {layout.name}, only for {either(layout.families)}."
-        )
-    elif only and classes and classes != [only]:
-        reason = f"The table for {family} is only for {only}."
-    else:
-        reason = "Its table is not used for ranks that are cut by rules of your own."
-    return reason + " --layout transformers cuts any type for which transformers has a plan." * (own is HF)

@@ -9,7 +9,6 @@ from shardflow.errors import Objection, RequestError, refusal
 from shardflow.formats import DCP, FORMATS, Format
 from shardflow.formats.metadata import NO_METADATA, Metadata
 from shardflow.index.key_names import looks_fused, matches
-from shardflow.layouts import LAYOUTS
 from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.settings import SidecarFiles
@@ -19,11 +18,11 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement, KeyMap
 from shardflow.mapping.loose_keys import advice_on_rules
 from shardflow.mapping.tabulation import constants
-from shardflow.models.configs import HF_FAMILIES
 from shardflow.models.family import Family
 from shardflow.planning.accounting import account
 from shardflow.planning.additions import with_pickled_entries
 from shardflow.planning.casting import Sparing, cast, usual_sparing
+from shardflow.planning.form_problems import form_problems
 from shardflow.planning.idle_options import idle_option_warnings, impossible_options
 from shardflow.planning.metadata import output_metadata
 from shardflow.planning.sidecar_files import consumer_files
@@ -98,7 +97,7 @@ def resolve_target(
     options = _kept_variant(source, mapped) | recipe.layout_option
     form = Form(mesh.tp, mesh.pp, written_as is DCP, options, recipe.ep)
     action = f"shard {source.url} across {count(mesh.tp, 'rank')}" if mesh.tp > 1 else f"convert {source.url}"
-    if unfit := _form_problems(mapped, layout, form, recipe, written_as):
+    if unfit := form_problems(mapped, layout, form, recipe, written_as):
         raise RequestError(f"cannot {action}", [*mapped.problems, *unfit])
 
     problems = list(mapped.problems)
@@ -235,53 +234,6 @@ def _fused_and_split(after: Arrangement, recipe: Recipe) -> list[str]:
     globs = [parse_split(rule)[0] for rule in recipe.split]
     plain = (row.key for row in after.rows if row.is_extra and row.split is not None and row.fused == 1)
     return [key for key in plain if any(matches(key, glob) for glob in globs) and looks_fused(key)]
-
-
-def _form_problems(
-    mapped: MappedSource, layout: Layout, form: Form, recipe: Recipe, container: Format | None
-) -> list[Problem]:
-    """What the layout cannot be asked for, whatever the tensors are."""
-    model, choices = mapped.identity.model, layout.variants.choices
-    problems: list[Problem] = [
-        f"--layout-option {key}: expected {either(choices[key])}, found {value!r}"
-        if key in choices
-        else f"--layout-option {key}: {layout.name} takes {either(choices) if choices else 'no options'}"
-        for key, value in recipe.layout_option.items()
-        if value not in choices.get(key, ())
-    ]
-    if container and container.name not in (layout.only_formats or FORMATS):
-        problems.append(
-            f"{layout.name} is written only as {either(layout.only_formats)}, not as {container.name}"
-        )
-    if form.pp > 1 and layout.table.stages is None:
-        staged = either(name for name, other in LAYOUTS.items() if other.table.stages)
-        problems.append(f"{layout.name} has no pipeline stages; --pp is for {staged}")
-    elif form.pp > 1 and model and form.pp > model.layers:
-        problems.append(f"{count(model.layers, 'layer')} cannot fill {form.pp} stages")
-    elif form.pp > 1 and container and not (form.chunked or layout.only_formats or layout.naming.has_stages):
-        problems.append(f"{layout.name} has stages only as {layout.format}, not as {container.name}")
-    if model is None and not mapped.identity.quantised and max(form.pp, mapped.arrangement.pp) > 1:
-        problems.append(
-            f"without a table, stages are neither joined nor made. {mapped.identity.obstacle}".strip()
-        )
-    if form.ep > 1 and not layout.table.has_ep:
-        dealing = either(name for name, other in LAYOUTS.items() if other.table.has_ep)
-        problems.append(f"{layout.name} has no expert parallelism; --ep is for --layout {dealing}")
-    elif form.ep > 1 and layout.table.ep_adds_ranks:
-        if not (model and model.experts) or model.experts % form.ep:
-            problems.append(
-                f"{count(model.experts if model else 0, 'expert')} cannot be dealt to {form.ep} ranks"
-            )
-    elif form.ep not in (1, form.tp):
-        problems.append(f"the experts lie on the ranks of --tp, so --ep {form.ep} needs --tp {form.ep}")
-    if model and layout is HF and form.tp > 1 and not form.chunked and model.family not in HF_FAMILIES:
-        problems.append(f"hf has {model.family} models only on one rank")
-    if (family := mapped.identity.family) and form.tp > 1:
-        if layout is HF:
-            problems.append(f"hf has {family.model_class} only on one rank; give --layout transformers")
-        elif family.no_tp:
-            problems.append(family.no_tp)
-    return problems
 
 
 def _row_problems(after: Arrangement, container: Format | None) -> list[Problem]:
