@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import shardflow
 from tests.oracles import tiny_models
-from tests.oracles.tiny_configs import CONFIGS, FIRST_FAMILIES, TIED, UNTIED
+from tests.oracles.tiny_configs import CONFIGS, FIRST_FAMILIES, LACKING, TIED, UNTIED
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ _EXPERTS = [
     "qwen3_5_moe",
 ]
 _VARIANTS = ["deepseek_v3_one_query_matrix", "deepseek_v3_yarn", "glm4_moe_plain_attention", "smollm3_biases"]
-_VARIANTS += ["gemma2_biases", "olmo2_biases", "qwen2_5_vl_odd_tower"]
+_VARIANTS += ["gemma2_biases", "olmo2_biases", "qwen2_5_vl_odd_tower", *LACKING]
 
 VLLM = _cases(
     "vllm",
@@ -108,7 +108,8 @@ def _can_be_saved(case):
     ignores_the_tie += ["deepseek_v3"] if case.layout == "vllm" or case.pp > 1 else []
     ignores_the_tie += ["mixtral", "qwen3_moe", "qwen2_moe"] if case.layout == "sglang" else []
     has_no_head = case.model.endswith("_tied") and case.family in ignores_the_tie
-    return not has_no_head and not (case.layout == "sglang" and case.model == "gpt_oss" and case.ep > 1)
+    cannot_deal = case.layout == "sglang" and case.model == "gpt_oss" and case.ep > 1
+    return not (has_no_head or cannot_deal or case.model in LACKING)
 
 
 SAVED_BY_SERVER = list(filter(_can_be_saved, SERVED))

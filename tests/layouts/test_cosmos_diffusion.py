@@ -75,7 +75,7 @@ def test_ranks_go_to_another_number_and_back(tmp_path, out):
 
 
 def test_a_sweep_finds_what_it_merged(tmp_path, out):
-    shardflow.convert(save_job(tmp_path / "job"), out)
+    shardflow.convert(save_job(tmp_path / "job"), out / "iter_000000100")
     request = sweep_request(shardflow.Recipe(source=tmp_path / "job", dest=out), None, None, 0)
     assert [status.outcome for status in Backlog(request).statuses] == ["already-published"]
 

@@ -1,6 +1,8 @@
 """The families whose table is only for a consumer's layout. tests/consumers proves their keys."""
 
+import contextlib
 import copy
+import functools
 import json
 import shutil
 import warnings
@@ -138,7 +140,7 @@ def test_a_further_layer_is_no_draft_unless_the_config_has_one(models, tmp_path,
         ("gpt_oss", {}, {"layout": "vllm", "tp": 4}, "2 KV heads do not divide by 4"),
         ("gpt_oss", {"swiglu_limit": 9.0}, {"layout": "vllm"}, "a swiglu_limit of 7"),
         ("gpt_oss", {}, {"layout": "torchtitan", "layout_option": "names=fused"}, "Use 0.3's names"),
-        ("deepseek_v3", {"scoring_func": None}, {"layout": "vllm"}, '"scoring_func": "sigmoid"'),
+        ("deepseek_v3", {"scoring_func": "softmax"}, {"layout": "vllm"}, "would route otherwise"),
         ("deepseek_v3", {"rope_interleave": False}, {"layout": "sglang"}, "rope_interleave is off"),
         ("deepseek_v3", {"rope_interleave": False}, {"layout": "megatron"}, "rope_interleave off"),
         ("deepseek_v3", {"norm_topk_prob": False}, {"layout": "megatron"}, "cannot follow norm_topk_prob"),
@@ -149,15 +151,15 @@ def test_a_further_layer_is_no_draft_unless_the_config_has_one(models, tmp_path,
         ("qwen2_moe_dense_layer", {}, {"layout": "sglang"}, "dense layers among the experts"),
         (
             "qwen3_next",
-            {"full_attention_interval": 4},
+            {"layer_types": ["linear_attention", *["full_attention"] * 3]},
             {"layout": "sglang"},
-            "does not agree with layer_types",
+            "every so many layers",
         ),
         ("qwen3_next", {"layer_types": ["full_attention"]}, {"layout": "vllm"}, "does not describe a model"),
         ("qwen3_vl", {}, {"layout": "vllm", "pp": 4}, "at least 2 layers on its first stage"),
         ("qwen2_5_vl", {}, {"layout": "vllm", "tp": 2, "ep": 2}, "no expert-parallel plan"),
         ("phi3", {}, {"layout": "megatron"}, "megatron cannot hold phi3 models, only "),
-        ("phi3", {"architectures": ["Phi3Model"]}, {"layout": "vllm"}, "only for Phi3ForCausalLM"),
+        ("phi3", {"architectures": ["Phi3Model"]}, {"layout": "vllm"}, "only for Phi3ForCausalLM, and the"),
     ],
     ids=str,
 )
@@ -165,6 +167,49 @@ def test_what_a_consumer_would_not_run_rightly_is_refused(
     models, tmp_path, out, name, fields, options, message
 ):
     assert_refused(message, changed(models, name, tmp_path / "source", **fields), out, **options)
+
+
+def test_a_missing_table_is_all_that_is_said(models, tmp_path, out):
+    source = changed(models, "olmo2", tmp_path / "source", model_type="own")
+    with pytest.raises(shardflow.RequestError, match="no table for own models in vllm") as refusal:
+        shardflow.convert(source, out, layout="vllm", tp=2)
+    assert len(refusal.value.problems) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "path", "value"),
+    [
+        ("gemma2_tied_lacking", "sglang", ["hidden_act"], "gelu_pytorch_tanh"),
+        ("deepseek_v3_lacking", "vllm", ["scoring_func"], "sigmoid"),
+        ("qwen3_next_lacking", "sglang", ["full_attention_interval"], 2),
+        ("qwen3_5_tied_lacking", "vllm", ["text_config", "tie_word_embeddings"], True),
+    ],
+)
+def test_the_config_gets_what_the_server_needs(models, out, name, layout, path, value):
+    config = json.loads((cases.Case(layout, name).convert(models, out) / "config.json").read_text())
+    assert functools.reduce(dict.get, path, config) == value
+
+
+def test_a_config_class_that_would_mislead_vllm_is_not_named(models, tmp_path, out):
+    source = changed(models, "phi3", tmp_path / "source", auto_map={"AutoConfig": "configuration.Phi3Config"})
+    result = shardflow.convert(source, out, layout="vllm", tp=2)
+    assert "config.json is published without auto_map, for vllm" in result.warnings
+    assert json.loads((out / "config.json").read_text()) == CONFIGS["phi3"]
+    assert shardflow.convert(source, out, layout="vllm", tp=2).status == "already-published"
+
+
+def test_qwen3_5_under_the_prefixes_that_some_trainers_save(models, tmp_path, out):
+    def longer(key):
+        key = key.replace("model.language_model.", "model." + "language_model." * 3)
+        return key.replace("model.visual.", "model.language_model.visual.")
+
+    source = changed(models, "qwen3_5", tmp_path / "source")
+    save(
+        {longer(key): tensor for key, tensor in tiny_models.state("qwen3_5").items()},
+        source / "model.safetensors",
+    )
+    shardflow.convert(source, out, layout="vllm", tp=2)
+    assert digests.of_folder(out) == digests.committed()[str(cases.Case("vllm", "qwen3_5", 2))]
 
 
 def test_whose_ranks_of_phi3_these_are_is_not_guessed(models, tmp_path, out):
@@ -214,13 +259,15 @@ def test_a_router_that_torchtitan_has_biased_is_no_qwen(models, tmp_path, out, n
         ("vllm", "glm4", {"source_tp": 1}, "vllm"),
         ("vllm", "glm4", {"source_tp": 1, "tp": 2, "split": "*o_proj.weight:1", "replicate": "*"}, "vllm"),
         ("megatron", "mixtral", {}, "plain"),
+        ("megatron", "qwen3_moe", {"model": "config.json", "format": "safetensors"}, "plain"),
         ("torchtitan", "qwen3_moe", {}, "plain"),
     ],
 )
 def test_a_request_that_needs_no_table_uses_none(models, tmp_path, out, layout, name, options, stays):
     """So it makes the release that it made before there was one."""
     saved = without_manifest(cases.Case(layout, name).convert(models, tmp_path / "saved"))
-    result = shardflow.convert(saved, out, **options)
+    with contextlib.chdir(saved):
+        result = shardflow.convert(saved, out, **options)
     assert (result.model, result.layout) == (None, stays)
 
 

@@ -10,11 +10,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardflow
 from shardflow.layouts import megatron_experts
+from shardflow.models.configs import rotary, with_defaults
 from tests.checkpoints import assert_same, read, save, save_json
 from tests.consumers.cases import Case
 from tests.oracles import by_hand, tiny_models
@@ -136,6 +138,7 @@ def test_virtual_stages_take_turns(tmp_path, out):
     [
         ((1, 1, 4), ["00_003"], "with ep 4, but has the files of tp 1 and pp 1 with ep 3"),
         ((1, 2, 2), ["00_001_000"], "2 ranks of expert parallelism on stage 1"),
+        ((2, 2, 2), ["00_001_001"], "2 ranks on stage 1 and expert-parallel rank 1"),
         ((2, 1, 2), ["00_001", "01_000"], "read only from torch_dist"),
     ],
 )
@@ -153,6 +156,60 @@ def test_the_copies_on_expert_parallel_ranks_must_agree(models, tmp_path, out):
     document["model"]["decoder.layers.2.mlp.router.weight"][0, 0] += 1
     save(document, file)
     assert_refused(re.escape("layers.2.mlp.router.weight (ep rank 1)"), file.parents[1], out, layout="hf")
+    result = shardflow.convert(file.parents[1], out, layout="hf", replicas="first")
+    assert result.verification.differing_replicas == ("decoder.layers.2.mlp.router.weight",)
+    assert_same(read(out / "model.safetensors"), tiny_models.state("mixtral"))
+
+
+def test_a_key_rule_covers_a_keys_copies(models, tmp_path, out):
+    job, key = save_job(models, tmp_path / "job", "mixtral", pp=2), "decoder.layers.1.other.weight"
+    for file in job.glob("*/*.pt"):
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            document = torch.load(file)
+        save(document | {"model": document["model"] | {key: torch.ones(2)}}, file)
+    assert_refused("an earlier rank holds it too", job, out, layout="hf", replicate="*other*")
+    shardflow.convert(job, out, layout="hf", drop="*.other.weight")
+    assert_same(read(out / "model.safetensors"), tiny_models.state("mixtral"))
+
+
+def test_expert_parallel_ranks_are_not_joined_without_a_table(models, tmp_path, out):
+    job = save_job(models, tmp_path / "job", "mixtral")
+    assert_refused("expert-parallel ranks are not joined", job, out, layout="plain", source_tp=1)
+
+
+def test_two_jobs_ranks_are_compared(models, tmp_path):
+    first = save_job(models, tmp_path / "first", "mixtral", tp=2)
+    assert shardflow.compare(first, save_job(models, tmp_path / "second", "mixtral", pp=2)).equal
+
+
+def test_a_config_that_leaves_out_a_setting_means_transformers_default(models, tmp_path, out):
+    name, absent = "qwen3_moe_dense_layer", "norm_topk_prob"
+    config = save_json({k: v for k, v in CONFIGS[name].items() if k != absent}, tmp_path / "config.json")
+    assert_refused(
+        f"{absent}: False", save_job(models, tmp_path / "job", name), out, layout="hf", model=config
+    )
+
+
+@pytest.mark.parametrize("family", ["mistral", "mixtral", "qwen3_moe", "deepseek_v3"])
+def test_those_defaults_are_transformers(family):
+    theirs = transformers.AutoConfig.for_model(family).to_dict()
+    assert rotary({"model_type": family}) == rotary(theirs)
+    assert with_defaults({"model_type": family}).items() <= (theirs | theirs["rope_parameters"]).items()
+
+
+@pytest.mark.parametrize("field", [{"mscale": 3.0}, {"mscale_all_dim": None}, {"beta_fast": 16}])
+def test_a_config_must_scale_as_the_args_do(models, tmp_path, out, field):
+    job = save_job(models, tmp_path / "job", "deepseek_v3", rotary_scaling_factor=40.0, mscale_all_dim=1.0)
+    config = CONFIGS["deepseek_v3_yarn"]
+    other = save_json(config | {"rope_scaling": config["rope_scaling"] | field}, tmp_path / "other.json")
+    assert_refused(f"disagrees with the args.*{next(iter(field))}", job, out, layout="hf", model=other)
+    shardflow.convert(job, out, layout="hf", model=save_json(config, tmp_path / "config.json"))
+
+
+def test_mixtrals_window_is_not_lost_in_silence(models, tmp_path, out):
+    config = save_json(CONFIGS["mixtral"] | {"sliding_window": 16}, tmp_path / "config.json")
+    result = shardflow.convert(tiny_models.folder(models, "mixtral"), out, layout="megatron", model=config)
+    assert "sliding window" in result.warnings[0]
 
 
 @pytest.mark.parametrize(

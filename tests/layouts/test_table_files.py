@@ -67,6 +67,16 @@ def test_a_file_may_change_one_key_of_a_built_in_layout(models, tmp_path, out):
     assert "model.layers.0.self_attn.attn._k_scale" in ranks[1]
 
 
+@pytest.mark.parametrize("fields", ["groups: tp", "stage: every"])
+def test_a_dcp_has_the_keys_of_one_rank_at_any_mesh(models, tmp_path, out, fields):
+    text = f"like: hf\nkeys:\n  w.{{i}}: {{holds: mlp.gate mlp.up, split: 0, uneven: true, {fields}}}"
+    layout = written(tmp_path, text.replace("uneven: true, groups", "groups"))
+    shardflow.convert(
+        tiny_models.folder(models, "llama"), tmp_path / "dcp", layout=layout, tp=2, pp=2, format="dcp"
+    )
+    assert_same(ranks_of(shardflow.convert(tmp_path / "dcp", out, layout="hf")), [tiny_models.state("llama")])
+
+
 def test_other_rules_make_another_release(models, tmp_path, out):
     source, text = tiny_models.folder(models, "llama"), EXAMPLE.read_text()
     shardflow.convert(source, out, layout=written(tmp_path, text))
@@ -100,6 +110,8 @@ def test_other_rules_make_another_release(models, tmp_path, out):
         ("repeat: true", "rotary: {head: 3}", "has no rotary pairs"),
         ("repeat: true", "repeat: true, uneven: true", "repeat and uneven exclude each other"),
         ("  norm.weight:", "  norm.{i}.weight:", "a number that its tensors do not have"),
+        ("$block.out.weight", "blocks.{i}.qkv.weight", "qkv.weight is given twice"),
+        ("tie: embedding", "buffers: {one: {value: 1, meaning: one, beside: mlp.up}}", "one: it needs {i}"),
         ("pp > 1", "family.upper()", "cannot work out"),
     ],
 )
@@ -115,7 +127,7 @@ def test_a_model_without_a_built_in_family(tmp_path, out):
     assert_refused("no table for own models in fused.yaml", source, out, layout=EXAMPLE)
 
 
-_NUMBERS = st.sampled_from([0, 1, 2, 4, "kv_heads", "head_dim"])
+_NUMBERS = st.sampled_from([0, 1, 2, 4, "kv_heads", "head_dim", "tp", "pp"])
 _FIELDS = st.fixed_dictionaries(
     {},
     optional={
@@ -130,7 +142,7 @@ _FIELDS = st.fixed_dictionaries(
     },
 ).filter(lambda fields: len(fields) <= 3)
 _HOLDS = ["attention.q attention.k attention.v", "attention.out", "experts.gate experts.up", "norm", "head"]
-_MESHES = [{}, {"tp": 2}, {"tp": 2, "ep": 2}, {"tp": 2, "pp": 2}, {"tp": 2, "format": "dcp"}]
+_MESHES = [{}, {"tp": 2}, {"tp": 2, "ep": 2}, {"tp": 2, "pp": 2}, {"tp": 2, "pp": 2, "format": "dcp"}]
 
 
 @pytest.fixture(scope="module")

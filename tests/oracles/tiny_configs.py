@@ -242,3 +242,24 @@ CONFIGS |= {
     | {"vision_config": CONFIGS["qwen2_5_vl"]["vision_config"] | {"intermediate_size": 100}},
     "glm4_moe_plain_attention": CONFIGS["glm4_moe"] | {"attention_bias": False, "use_qk_norm": False},
 }
+
+
+def _lacking(name, *fields):
+    """In its text model's part, if it has one."""
+    config = CONFIGS[name]
+    text = {"text_config": _lacking_in(config["text_config"], fields)} if "text_config" in config else {}
+    return {f"{name}_lacking": (config if text else _lacking_in(config, fields)) | text}
+
+
+def _lacking_in(config, fields):
+    return {field: value for field, value in config.items() if field not in fields}
+
+
+# As transformers may save them. The servers cannot start from these, but must from what we publish.
+LACKING = {
+    **_lacking("gemma2_tied", "hidden_act"),
+    **_lacking("deepseek_v3", "topk_method", "scoring_func", "moe_layer_freq"),
+    **_lacking("qwen3_next", "full_attention_interval"),
+    **_lacking("qwen3_5_tied", "full_attention_interval", "tie_word_embeddings"),
+}
+CONFIGS |= LACKING

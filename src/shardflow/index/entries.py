@@ -17,6 +17,19 @@ class ListIndex(str):
     """A step of a path that goes into a list, which DCP tells from a key."""
 
 
+class CopyName(str):
+    """A last step of a path, for another rank's copy of an entry. Key rules go by the original's name."""
+
+    original: str
+
+    @classmethod
+    def of(cls, original: str, name: str) -> CopyName:
+        """`name` is the original's, with a mark after it."""
+        step = cls(name)
+        step.original = original
+        return step
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     """An entry that holds no tensor. Only plain numbers and strings keep their content."""

@@ -10,7 +10,7 @@ from shardflow.layouts import megatron_experts
 from shardflow.layouts.megatron_job import COMMON
 from shardflow.layouts.meta_params import ADVICE, SCALED
 from shardflow.layouts.settings import SavedState, Settings, SettingsFile
-from shardflow.models.configs import Positive, Size, rotary, validated
+from shardflow.models.configs import Positive, Size, validated, yarn_settings
 
 UNCHECKED = (
     "the source has no `args`, so nothing confirms that it was trained as its config says. Zero-centred "
@@ -97,9 +97,8 @@ def settings(saved: SavedState) -> Settings | None:
         routing = megatron_experts.config_fields(args, origin)
         config |= routing
         stated |= {name: routing[name] for name in megatron_experts.SHOWN_BY_NO_SHAPE if name in routing}
-        stated |= {
-            name: value for name, value in rotary(config)[1].items() if name in ("rope_type", "factor")
-        }
+        if yarn := routing.get("rope_scaling"):
+            stated |= {"rope_type": "yarn", "factor": yarn["factor"]} | yarn_settings(yarn)
     if args.get("use_rope_scaling"):
         stated |= (scaling := {"rope_type": "llama3", "factor": numbers.rope_scaling_factor})
         config["rope_scaling"] = scaling | SCALED

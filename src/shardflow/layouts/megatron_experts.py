@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from shardflow.models.configs import Config, Layers, Positive, Size, rotary, validated
+from shardflow.models.configs import (
+    Config,
+    Layers,
+    Positive,
+    Size,
+    rotary,
+    validated,
+    with_defaults,
+    yarn_settings,
+)
 from shardflow.models.model import Model
 
 SHOWN_BY_NO_SHAPE = (
@@ -19,8 +28,6 @@ SHOWN_BY_NO_SHAPE = (
 )
 _YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 """Megatron-LM has no flags for these."""
-_DEEPSEEK = {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
-"""transformers' defaults."""
 _Scale = Annotated[float, Field(strict=True, ge=0, lt=1e18)]
 
 
@@ -170,15 +177,9 @@ def _deepseek_fields(own: _Args) -> dict[str, Any]:
 
 
 def _router(model: Model, config: Config) -> _Router:
-    defaults: dict[str, dict[str, Any]] = {
-        "mixtral": {"num_experts_per_tok": 2, "norm_topk_prob": True},
-        "qwen3_moe": {"num_experts_per_tok": 8, "norm_topk_prob": False},
-        "deepseek_v3": _DEEPSEEK | {"norm_topk_prob": True},
-    }
-    stated = {name: config.get(name, default) for name, default in defaults[model.family].items()}
-    return validated(
-        _Router, stated | ({"norm_topk_prob": True} if model.family == "mixtral" else {}), "config"
-    )
+    """Mixtral always normalises its scores."""
+    always = {"norm_topk_prob": True} if model.family == "mixtral" else {}
+    return validated(_Router, with_defaults(config) | always, "config.json")
 
 
 def problems(model: Model, config: Config) -> list[str]:
@@ -199,15 +200,9 @@ def problems(model: Model, config: Config) -> list[str]:
 
 def has_flags_for(scaling: Config) -> bool:
     """A rotary scaling, under latent attention."""
-    stated = {"beta_fast": 32, "beta_slow": 1, **scaling}
-    is_fixed = all(stated.get(name) == value for name, value in _YARN.items())
-    scales_alike = scaling.get("mscale") or not scaling.get("mscale_all_dim")
-    return (
-        scaling.get("rope_type") == "yarn"
-        and is_fixed
-        and bool(scales_alike)
-        and "attention_factor" not in scaling
-    )
+    own = yarn_settings(scaling)
+    is_fixed = own.items() >= _YARN.items() and not own["attention_factor"]
+    return scaling.get("rope_type") == "yarn" and is_fixed and bool(own["mscale"])
 
 
 def flags(model: Model, config: Config) -> dict[str, Any]:
@@ -239,12 +234,13 @@ def flags(model: Model, config: Config) -> dict[str, Any]:
 
 
 def _latent_flags(model: Model, config: Config) -> dict[str, Any]:
-    """transformers heeds the two scales of YaRN only together."""
     sizes, (_, scaling) = model.sizes, rotary(config)
-    is_yarn, has_scales = has_flags_for(scaling), scaling.get("mscale") and scaling.get("mscale_all_dim")
+    is_yarn, yarn = has_flags_for(scaling), yarn_settings(scaling)
     return {
         "group-query-attention": False,
         "num-query-groups": None,
+        "use-rope-scaling": False,
+        "rope-scaling-factor": None,
         "multi-latent-attention": True,
         "qk-layernorm": True,
         "q-lora-rank": sizes["q_rank"],
@@ -255,6 +251,6 @@ def _latent_flags(model: Model, config: Config) -> dict[str, Any]:
         "rope-type": "yarn" if is_yarn else "rope",
         "no-rope-fusion": not is_yarn,
         "rotary-scaling-factor": is_yarn and scaling.get("factor"),
-        "mscale": is_yarn and has_scales and scaling["mscale"],
-        "mscale-all-dim": is_yarn and has_scales and scaling["mscale_all_dim"],
+        "mscale": is_yarn and yarn["mscale"],
+        "mscale-all-dim": is_yarn and yarn["mscale_all_dim"],
     }

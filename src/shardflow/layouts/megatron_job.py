@@ -9,7 +9,7 @@ from shardflow.layouts.layout import Release, spread
 from shardflow.layouts.meta_params import is_built_in
 from shardflow.layouts.settings import SidecarFiles
 from shardflow.layouts.table import Form
-from shardflow.models.configs import NORM_EPSILON, Config, as_json, rotary
+from shardflow.models.configs import Config, as_json, rotary, with_defaults
 from shardflow.models.model import Model
 
 TRACKER, COMMON = "latest_checkpointed_iteration.txt", "common.pt"
@@ -19,6 +19,7 @@ _ONLY_THIS_MESH = "Keep to these flags: Megatron-LM only prints the keys that do
 
 def sidecar_files(model: Model, config: Config, form: Form) -> SidecarFiles:
     """No `args` are saved: a job would refuse them over any flag that we cannot know."""
+    config = with_defaults(config)
     files = {
         "release/metadata.json": as_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}),
         f"release/{COMMON}": torch_writer.small(dict(COUNTERS)),
@@ -36,7 +37,9 @@ def sidecar_files(model: Model, config: Config, form: Form) -> SidecarFiles:
         warnings.append(
             f"the flags for Megatron leave out the config's {scaling.get('rope_type')} rotary scaling"
         )
-    if config.get("sliding_window") and config.get("use_sliding_window", model.family == "mistral"):
+    if config.get("sliding_window") and config.get(
+        "use_sliding_window", model.family in ("mistral", "mixtral")
+    ):
         warnings.append("the flags for Megatron leave out the config's sliding window")
     return SidecarFiles(files, problems, warnings)
 
@@ -52,7 +55,7 @@ def stage_layers(layers: int, pp: int) -> list[int]:
 
 
 def usage(release: Release) -> str:
-    model, config, form = release.model, release.config or {}, release.form
+    model, config, form = release.model, with_defaults(release.config or {}), release.form
     flags: dict[str, Any] = {"load": release.folder, "ckpt-format": "torch_dist" if form.chunked else "torch"}
     flags |= {"tensor-model-parallel-size": form.tp, "pipeline-model-parallel-size": form.pp}
     flags["expert-model-parallel-size"] = form.ep > 1 and form.ep
@@ -77,7 +80,7 @@ def usage(release: Release) -> str:
             "use-rope-scaling": is_built_in(scaling),
             "rope-scaling-factor": is_built_in(scaling) and scaling.get("factor"),
             "normalization": "RMSNorm",
-            "norm-epsilon": config.get("rms_norm_eps", NORM_EPSILON),
+            "norm-epsilon": config["rms_norm_eps"],
             "swiglu": True,
             "disable-bias-linear": not model.mlp_bias,
             "add-qkv-bias": model.qkv_bias,

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from string import Template
 from shardflow.errors import RequestError
 from shardflow.index.dtypes import DTYPES
 from shardflow.layouts.table import Constant, Form
-from shardflow.layouts.written_keys import USUAL_STAGES, as_key, surviving, with_biases
+from shardflow.layouts.written_keys import USUAL_STAGES, Fields, as_key, surviving, with_biases
 from shardflow.models.built_in import tensors_of
 from shardflow.models.expressions import Variables, evaluate
 from shardflow.models.family import Key, in_layer
@@ -44,6 +44,7 @@ class Resolved:
     """The names that have several."""
     tie: str = "both"
     drafts: Sequence[str] = ()
+    config: Sequence[tuple[str, object]] = ()
     flags: Sequence[str] = ()
     warnings: Sequence[str] = ()
     refusals: Sequence[str] = ()
@@ -57,9 +58,10 @@ def layout_file(name: str) -> LayoutFile:
 
 
 def resolve(name: str, file: LayoutFile, model: Model, form: Form) -> Resolved:
+    """A DCP is read without regard to the mesh that saved it, so its keys are those of one rank."""
     options: dict[str, str | None] = defaultdict(lambda: None, form.options)
-    mesh = {"tp": form.tp, "pp": form.pp, "ep": form.ep, "chunked": form.chunked, "option": options}
-    variables = model.variables | mesh
+    mesh = {axis: 1 if form.chunked else getattr(form, axis) for axis in ("tp", "pp", "ep")}
+    variables = model.variables | mesh | {"chunked": form.chunked, "option": options}
     try:
         sections = list(_active(_sections(name, file, model.family), variables))
         return _combined(sections, model, form, variables)
@@ -103,6 +105,9 @@ def _combined(sections: Sequence[Section], model: Model, form: Form, variables: 
         spellings=spellings,
         tie=next((section.tie for section in reversed(sections) if section.tie), "both"),
         drafts=[spell(glob) for section in sections for glob in section.drafts],
+        config=[
+            (name, evaluate(value, variables)) for each in sections for name, value in each.config.items()
+        ],
         flags=[spell(flag) for section in sections for flag in section.flags],
         warnings=[spell(section.warn) for section in sections if section.warn],
         refusals=[spell(section.refuse) for section in sections if section.refuse],
@@ -115,7 +120,7 @@ def _keys(
     sections: Sequence[Section], spell: _Spelling, model: Model, variables: Variables
 ) -> tuple[list[Key], list[str]]:
     """The model's, and the names of those that only other models of its family have."""
-    written = surviving({spell(name): entry for name, entry in section.keys.items()} for section in sections)
+    written = surviving(_spelt_keys(section, spell) for section in sections)
     has_biases = next((each.biases for each in reversed(sections) if each.biases is not None), True)
     stages = USUAL_STAGES | {part: stage for section in sections for part, stage in section.stages.items()}
     tensors, keys, ruled_out = tensors_of(model), [], []
@@ -128,6 +133,13 @@ def _keys(
         else:
             ruled_out.append(name)
     return keys, ruled_out
+
+
+def _spelt_keys(section: Section, spell: _Spelling) -> dict[str, str | Fields | None]:
+    names = Counter(map(spell, section.keys))
+    if twice := [name for name, number in names.items() if number > 1]:
+        raise ValueError(f"{twice[0]} is given twice")
+    return dict(zip(names, section.keys.values(), strict=True))
 
 
 def _spelt(names: Mapping[str, object], text: str) -> str:
@@ -147,6 +159,8 @@ def _spelt(names: Mapping[str, object], text: str) -> str:
 def _constants(name: str, buffer: Buffer, model: Model, variables: Variables) -> Iterator[Constant]:
     if (beside := tensors_of(model).get(buffer.beside)) is None:
         return
+    if bool(beside.layers) != ("{i}" in name):
+        raise ValueError(f"{name}: it needs {{i}} if, and only if, it lies beside a tensor of the layers")
     value, length = evaluate(buffer.value, variables), evaluate(buffer.length, variables)
     is_a_number = isinstance(value, int | float) and abs(value) < 1e38
     if not is_a_number or not (length is None or (isinstance(length, int) and 0 < length < MAX_EXPERTS)):

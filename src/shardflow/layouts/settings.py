@@ -50,7 +50,7 @@ class Settings:
     """For when it is published."""
     stated: Config = field(default_factory=dict)
     """What they say outright, so that no config may differ: `rope_theta`, `rms_norm_eps`, the true
-    `vocab_size`, a rotary scaling's `rope_type` and `factor`, and the router's fields."""
+    `vocab_size`, a rotary scaling's `rope_type`, `factor` and YaRN settings, and the router's fields."""
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,18 @@ KEEP_THE_SIZE = "Keep to that size: the files of more ranks load with only a war
 
 
 def _sidecar_files(model: Model, config: Config, form: Form) -> SidecarFiles:
-    if (width := model.expert_ffn * form.ep // form.tp) % _MOE_ALIGNMENT == 0:
-        return SidecarFiles()
-    warning = (
-        f"a rank's experts are {width} wide, no multiple of {_MOE_ALIGNMENT}. Some of vLLM's MoE kernels pad "
-        "them, and then load these files wrongly with only a warning: serve with --moe-backend triton"
-    )
-    return SidecarFiles(warnings=[warning])
+    warnings = []
+    if (width := model.expert_ffn * form.ep // form.tp) % _MOE_ALIGNMENT:
+        warnings.append(
+            f"a rank's experts are {width} wide, no multiple of {_MOE_ALIGNMENT}. Some of vLLM's MoE kernels "
+            "pad them, and then load these files wrongly with only a warning: serve with --moe-backend triton"
+        )
+    if model.family == "qwen2" and form.tp > 1 and "AutoConfig" in (config.get("auto_map") or ()):
+        warnings.append(
+            "serve without --trust-remote-code: with the config's own class, vLLM may expect whole tensors, "
+            "and load these files wrongly with only a warning"
+        )
+    return SidecarFiles(warnings=warnings)
 
 
 def _usage(release: Release) -> str:

@@ -42,7 +42,7 @@ def with_biases(keys: Mapping[str, Fields], has_biases: bool) -> Iterator[tuple[
         biases = [f"{part}.bias" for part in fields["holds"]]
         is_wanted = has_biases and evaluate(fields.get("bias", True), {}) and stated.isdisjoint(biases)
         if name.endswith(".weight") and is_wanted:
-            by_rows = str(fields.get("split")) in ("0", "None")
+            by_rows = str(fields.get("split", fields.get("along"))) in ("0", "None")
             traits = weight if by_rows else {f: v for f, v in weight.items() if f in ("stage", "ep", "when")}
             yield f"{name.removesuffix('weight')}bias", traits | {"holds": biases, "transposed": False}
 

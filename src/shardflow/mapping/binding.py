@@ -122,7 +122,7 @@ def _arrange(
         if key not in known and any(pattern.fullmatch(key) for pattern in patterns):
             problems.append((key, f"the model in {identity.origin} has no such tensor"))
         elif key not in known and model and remapped.origins[key] in source.stage_copies:
-            problems.append((key, "an earlier stage holds it too"))
+            problems.append((key, f"an earlier {'rank' if source.ep > 1 else 'stage'} holds it too"))
         row, axes = known.get(key) or loose.entry(key, tensor)
         if (tied := weights.get(row.parts[0])) and tied.dtype != tensor.dtype:
             problems.append(

@@ -2,7 +2,7 @@
 
 import math
 
-from shardflow.models.configs import NORM_EPSILON, Config, rotary
+from shardflow.models.configs import Config, rotary, with_defaults, yarn_settings
 from shardflow.models.model import Model
 
 
@@ -16,14 +16,15 @@ def head_conflicts(given: Model, own: Model) -> list[str]:
 
 def setting_conflicts(config: Config, stated: Config) -> list[str]:
     """`stated` is as in `Settings`. A config may add a scaling, and keep some padding as vocabulary."""
+    config = with_defaults(config)
     theta, scaling = rotary(config)
     given = {
         "rope_theta": theta,
-        "rms_norm_eps": config.get("rms_norm_eps", NORM_EPSILON),
+        "rms_norm_eps": config["rms_norm_eps"],
         "rope_type": scaling.get("rope_type", "default"),
         "factor": scaling.get("factor"),
         "vocab_size": config["vocab_size"],
-    }
+    } | yarn_settings(scaling)
     given |= {name: config[name] or False for name in stated if name in config and name not in given}
 
     def agrees(name: str) -> bool:

@@ -43,7 +43,11 @@ def _by_own_rules(source: Source, hints: DetectionHints, recipe: Recipe) -> Layo
         recipe.split or recipe.replicate or source.stated_target
     )
     for layout in LAYOUTS.values():
-        is_wanted = needs_rules or (source.manifest and source.manifest.layout == layout.name)
+        is_wanted = (
+            needs_rules
+            or any(option in layout.variants.choices for option in recipe.layout_option)
+            or (source.manifest and source.manifest.layout == layout.name)
+        )
         if layout.own_rules and is_wanted and layout.own_rules.ranks(hints.rank):
             return layout
     return None

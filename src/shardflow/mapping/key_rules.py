@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal
 
-from shardflow.index.entries import Index, Path
+from shardflow.index.entries import CopyName, Index, Path
 from shardflow.index.key_names import (
     CONTAINERS,
     WRAPPERS,
@@ -168,6 +168,9 @@ class KeyRules:
     def apply(self, path: Path, unwrapping: Unwrapping) -> tuple[str, Omission | None]:
         """The entry's new key, and why it is left out if it is."""
         recipe = self.recipe
+        if isinstance(copy := path[-1], CopyName):
+            key, omission = self.apply((*path[:-1], copy.original), unwrapping)
+            return key + copy.removeprefix(copy.original), omission
         key, omission = unwrapping.key(path) if recipe.default_remap else (".".join(path), None)
         if omission is not None:
             return key, omission

@@ -16,7 +16,7 @@ from shardflow.mapping.identity import Identity
 from shardflow.mapping.key_rules import KeptNames
 from shardflow.mapping.references import kept_names, skips_the_check
 from shardflow.mapping.remap import Remapped, remap_keys
-from shardflow.models.configs import Config, has_other_head, has_own_code
+from shardflow.models.configs import HF_FAMILIES, Config, has_other_head, has_own_code
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
@@ -100,7 +100,7 @@ def _second_reading(source: Source, mapped: MappedSource, config: Config) -> Ide
     identity, model, classes = mapped.identity, mapped.identity.model, config.get("architectures") or ()
     if identity.layout is PLAIN and not (source.stated_source or skips_the_check(source)):
         return replace(identity, layout=HF)  # transformers saves some types under names like Meta's
-    if model is None or identity.layout is not HF or not mapped.faulty:
+    if model is None or model.family not in HF_FAMILIES or identity.layout is not HF or not mapped.faulty:
         return None
     takes_any_head = not classes or identity.description.is_embedder
     if takes_any_head and mapped.faulty == {"lm_head.weight"} == set(mapped.absent):

@@ -42,7 +42,7 @@ def _no_table_for(config: Config, own: Layout, target: Layout | None) -> str:
             f"There is no table for {family} models in {layout.name}, only for {either(layout.families)}."
         )
     elif only and classes and classes != [only]:
-        reason = f"The table for {family} is only for {only}."
+        reason = f"The table for {family} is only for {only}, and the config's architectures are {classes}."
     else:
         reason = "Its table is not used for ranks that are cut by rules of your own."
     return reason + " --layout transformers cuts any type for which transformers has a plan." * (own is HF)

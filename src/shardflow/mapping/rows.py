@@ -75,9 +75,10 @@ def _row(
     form: Form,
     placing: Placing,
 ) -> Row:
+    """Where the ranks of tp deal out the experts, as in vLLM, an expert is whole and its `split` is void."""
     leading = key.leading
-    is_whole = key.ep and form.ep > 1 and not placing.ep_adds_ranks
-    split = COPY if is_whole else key.split
+    is_whole_expert = key.ep and form.ep > 1 and not placing.ep_adds_ranks
+    split = COPY if is_whole_expert else key.split
     padding = Padding(**dict(key.pad)) if key.pad and split is not None else None
     return Row(
         name,
@@ -88,13 +89,13 @@ def _row(
         ordered=key.rotary.parts if key.rotary else None,
         padding=padding,
         length=padding.length(axes[parts[0]][split or 0].length, form.tp, form.chunked) if padding else None,
-        groups=None if is_whole else key.groups,
-        repeats=key.repeat and not is_whole,
-        may_be_uneven=key.uneven and not is_whole,
+        groups=None if is_whole_expert else key.groups,
+        repeats=key.repeat and not is_whole_expert,
+        may_be_uneven=key.uneven and not is_whole_expert,
         transposed=key.transposed,
         stack=math.prod(leading) if leading else 0,
         outer=leading[0] if len(leading) > 1 else 0,
-        dealt=is_whole or (key.ep and placing.ep_adds_ranks and form.chunked),
+        dealt=is_whole_expert or (key.ep and placing.ep_adds_ranks and form.chunked),
         tied=key.tied,
     )
 
@@ -104,12 +105,12 @@ def _placed(row: Row, key: Key, places: list[_Place], form: Form, placing: Placi
     if not placing.stages:
         yield row
         return
-    if key.stage == "every":
+    if key.stage == "every" and not form.chunked:
         on_stages = [
             replace(row, key=stage_copy(row.key, n), stages=(n,), in_file=row.key) for n in range(form.pp)
         ]
     elif key.stage is not None:
-        on_stages = [replace(row, stages=(0 if key.stage == "first" else form.pp - 1,))]
+        on_stages = [replace(row, stages=(form.pp - 1 if key.stage == "last" else 0,))]
     else:
         layers = dict.fromkeys(layer or 0 for layer, _ in places)
         stages = tuple(placing.stages[layer] for layer in layers)

@@ -27,16 +27,19 @@ def is_a_consumers(layout: Layout) -> bool:
 
 
 def needs_a_table(source: Source, layout: Layout, form: Form, recipe: Recipe) -> bool:
+    """Whether the request could not be done without one. `layout` and `form` are the source's."""
     target = source.stated_target
-    if layout is HF:
+    if layout is HF:  # there, transformers' own table serves for all else
         return target is not None and is_a_consumers(target) and form.tp == 1
     if target is PLAIN:
         return False
-    if (source.manifest and source.manifest.model) or layout.declaration:
-        return True
-    if (recipe.model and source.description.model) or not source.count_is_certain:
-        return True
-    if target is not None and (target is not layout or layout.detection.needs_description):
-        return True
-    has_stages = max(form.pp, form.ep, recipe.pp, recipe.ep) > 1
-    return has_stages or (max(form.tp, recipe.tp) > 1 and not (recipe.split or recipe.replicate))
+    is_cut_by_hand = recipe.split or recipe.replicate
+    reasons = {
+        "a table made the source": (source.manifest and source.manifest.model) or layout.declaration,
+        "only a table can count its ranks": not source.count_is_certain,
+        "the layout changes": target is not None and target is not layout,
+        "without one it would be plain": target is not None and layout.detection.needs_description,
+        "there are stages or expert ranks": max(form.pp, form.ep, recipe.pp, recipe.ep) > 1,
+        "tensors are cut or joined": max(form.tp, recipe.tp) > 1 and not is_cut_by_hand,
+    }
+    return any(reasons.values())

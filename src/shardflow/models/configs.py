@@ -32,6 +32,14 @@ HF_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 PARAMS = "params.json"
 NORM_EPSILON = 1e-6
 """transformers' default."""
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096},
+    "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts_per_tok": 8, "norm_topk_prob": False},
+    "deepseek_v3": {"num_experts_per_tok": 8, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+    | {"n_group": 8, "topk_group": 4},
+}
+"""Where a family's differ from Llama's, among the settings that no shape shows and that a trainer needs."""
 
 Config = Mapping[str, Any]
 Size = Annotated[int, Field(strict=True, gt=0, lt=1 << 40)]
@@ -121,13 +129,30 @@ def has_other_head(config: Config) -> bool:
     return not all(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
 
 
+def with_defaults(config: Config) -> dict[str, Any]:
+    return {"rms_norm_eps": NORM_EPSILON, **_DEFAULTS.get(config.get("model_type", ""), {}), **config}
+
+
+def yarn_settings(scaling: Config) -> dict[str, Any]:
+    """As they take effect: transformers heeds `mscale` only together with `mscale_all_dim`."""
+    all_dim = scaling.get("mscale_all_dim") or 0.0
+    return {
+        "original_max_position_embeddings": scaling.get("original_max_position_embeddings"),
+        "beta_fast": scaling.get("beta_fast") or 32,
+        "beta_slow": scaling.get("beta_slow") or 1,
+        "mscale": (scaling.get("mscale") or 0.0) if all_dim else 1.0,
+        "mscale_all_dim": all_dim,
+        "attention_factor": scaling.get("attention_factor") or False,
+    }
+
+
 def rotary(config: Config) -> tuple[Any, dict[str, Any]]:
     """The base, and any scaling with its `rope_type`, from the fields of transformers 4 or 5.
 
     Where a config has both, transformers 5 reads only the older field."""
     stated = config.get("rope_scaling") or config.get("rope_parameters")
     scaling = dict(stated) if isinstance(stated, dict) else {}
-    theta = scaling.pop("rope_theta", None) or config.get("rope_theta") or 10000.0
+    theta = scaling.pop("rope_theta", None) or with_defaults(config).get("rope_theta") or 10000.0
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     return theta, {} if kind == "default" else scaling | {"rope_type": kind}
 

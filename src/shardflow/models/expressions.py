@@ -40,4 +40,6 @@ def evaluate(expression: object, variables: Variables) -> Any:
     except simpleeval.NameNotDefined as error:
         raise ValueError(f"the model has no size called {error.name}") from None
     except _FAULTS:
-        raise ValueError(f"cannot work out `{expression}`") from None
+        raise ValueError(
+            f"cannot work out `{expression}`. Its syntax is Python's, with // to divide"
+        ) from None

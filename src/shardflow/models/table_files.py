@@ -46,6 +46,9 @@ class Section(Data):
     """Under which name a tied embedding is written."""
     drafts: tuple[str, ...] = ()
     """Globs of a source's keys for multi-token prediction, which no table holds."""
+    config: dict[str, Expression | None] = {}
+    """The fields of config.json that the consumer needs set, or with null removed. `text_config.` before one
+    is for a config that has that part."""
     flags: tuple[str, ...] = ()
     """What the consumer must be started with."""
     warn: str = ""

@@ -10,7 +10,6 @@ from shardflow.layouts.table import Form
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.identity import Identity
 from shardflow.models.configs import HF_FAMILIES
-from shardflow.models.model import Model
 from shardflow.schema.recipe import Recipe
 from shardflow.wording import count, either
 
@@ -21,7 +20,7 @@ def form_problems(
     return [
         *_of_options(layout, recipe, container),
         *_of_stages(mapped, layout, form, container),
-        *_of_experts(mapped.identity.model, layout, form),
+        *_of_experts(mapped.identity, layout, form),
         *_of_ranks(mapped.identity, layout, form),
     ]
 
@@ -46,20 +45,23 @@ def _of_stages(mapped: MappedSource, layout: Layout, form: Form, container: Form
         yield f"{count(model.layers, 'layer')} cannot fill {form.pp} stages"
     elif form.pp > 1 and container and not (form.chunked or layout.only_formats or layout.naming.has_stages):
         yield f"{layout.name} has stages only as {layout.format}, not as {container.name}"
-    if model is None and not identity.quantised and max(form.pp, mapped.arrangement.pp) > 1:
+    if model is None and not identity.quantised and max(form.pp, identity.form.pp) > 1:
         yield f"without a table, stages are neither joined nor made. {identity.obstacle}".strip()
+    elif model is None and identity.family is None and identity.form.ep > 1:
+        yield f"without a table, expert-parallel ranks are not joined. {identity.obstacle}".strip()
 
 
-def _of_experts(model: Model | None, layout: Layout, form: Form) -> Iterator[str]:
+def _of_experts(identity: Identity, layout: Layout, form: Form) -> Iterator[str]:
     if form.ep == 1:
         return
     if not layout.table.has_ep:
         dealing = either(name for name, other in LAYOUTS.items() if other.table.has_ep)
         yield f"{layout.name} has no expert parallelism; --ep is for --layout {dealing}"
     elif layout.table.ep_adds_ranks:
-        experts = model.experts if model else 0
-        if not experts or experts % form.ep:
-            yield f"{count(experts, 'expert')} cannot be dealt to {form.ep} ranks"
+        if (model := identity.model) is None:
+            yield f"without a table, experts are not dealt out. {identity.obstacle}".strip()
+        elif not model.experts or model.experts % form.ep:
+            yield f"{count(model.experts, 'expert')} cannot be dealt to {form.ep} ranks"
     elif form.ep != form.tp:
         yield f"the experts lie on the ranks of --tp, so --ep {form.ep} needs --tp {form.ep}"
 

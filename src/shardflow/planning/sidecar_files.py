@@ -1,13 +1,16 @@
 """The small files of a release: sidecars, the config, and what the layout's consumer needs beside them."""
 
+import copy
 import json
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.settings import SidecarFiles
 from shardflow.layouts.table import Form
 from shardflow.mapping.identity import Identity
-from shardflow.models.configs import as_json, parse_json, with_dtype
+from shardflow.models.configs import Config, as_json, parse_json, with_dtype
 from shardflow.source.sidecars import CONFIG, Description
 
 
@@ -34,10 +37,26 @@ def consumer_files(identity: Identity, layout: Layout, form: Form) -> SidecarFil
         return SidecarFiles(problems=[] if can_copy or layout is not identity.layout else [identity.obstacle])
     own, resolved = sidecars.make_files(model, config, form), layout.resolve(model, form)
     own = SidecarFiles(own.files, [*own.problems, *resolved.refusals], [*own.warnings, *resolved.warnings])
-    if translated is None:
+    amended = _amended(config, resolved.config)
+    if translated is None and amended == config:
         return own
-    files = {CONFIG: as_json(config), **own.files}
-    return replace(own, files=files, warnings=[*translated.warnings, *own.warnings])
+    warnings = [*(translated.warnings if translated else ()), *own.warnings]
+    warnings += [
+        f"config.json is published without {name}, for {layout.name}" for name in config.keys() - amended
+    ]
+    return replace(own, files={CONFIG: as_json(amended), **own.files}, warnings=warnings)
+
+
+def _amended(config: Config, changes: Iterable[tuple[str, object]]) -> dict[str, Any]:
+    amended = copy.deepcopy(dict(config))
+    for path, value in changes:
+        outer, _, name = path.rpartition(".")
+        if isinstance(part := amended.get(outer) if outer else amended, dict):
+            if value is None:
+                part.pop(name, None)
+            else:
+                part[name] = value
+    return amended
 
 
 def sidecar_files(description: Description, own: SidecarFiles, dtype: str | None) -> dict[str, bytes]:

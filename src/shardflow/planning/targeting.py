@@ -17,6 +17,7 @@ from shardflow.layouts.transformers import TRANSFORMERS
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement, KeyMap
 from shardflow.mapping.loose_keys import advice_on_rules
+from shardflow.mapping.table_use import is_a_consumers
 from shardflow.mapping.tabulation import constants
 from shardflow.models.family import Family
 from shardflow.planning.accounting import account
@@ -188,10 +189,12 @@ def _split_problems(
     if problems:
         sizes = legal_tp(after)
         advice.append(f"This model shards across {either(sizes)} rank{'s' if len(sizes) > 1 else ''}.")
+    # No rule of the user's would help then, and the translation has said why.
+    lacks_a_table = is_a_consumers(after.layout) and after.layout is not before.layout and not identity.model
     if identity.quantised and not (before.tp == after.tp == tp and before.form.pp == after.form.pp == 1):
         problems.append("quantised weights cannot be resharded: a split could cut through a block of scales")
         advice.append(identity.obstacle)
-    elif mapped.unknown and max(before.tp, tp) > 1:
+    elif mapped.unknown and max(before.tp, tp) > 1 and not lacks_a_table:
         problems += [(key, f"{before.layout.name} has no rule for splitting it") for key in mapped.unknown]
         advice += [identity.obstacle, advice_on_rules(mapped.unknown)]
         if identity.family and before.layout is not after.layout:

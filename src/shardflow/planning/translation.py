@@ -82,7 +82,8 @@ def translate(mapped: MappedSource, layout: Layout, form: Form, problems: list[P
     ):
         problems += [(row.key, f"{layout.name} needs it, and the model has no head") for row in homes["head"]]
     if not form.chunked and (form.pp > 1 or (form.ep > 1 and layout.table.ep_adds_ranks)):
-        problems += [(key, "no rule tells its stage") for key, row in rows.items() if row.is_extra]
+        place = "stage" if form.pp > 1 else "expert-parallel rank"
+        problems += [(key, f"no rule tells its {place}") for key, row in rows.items() if row.is_extra]
     return tuple(rows.values())
 
 

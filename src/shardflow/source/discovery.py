@@ -258,6 +258,9 @@ def _check_expert_ranks(url: str, ranks: Candidate, tp: int) -> None:
         for stage in range(max(places)[0] + 1):
             present = sorted({expert for at, expert, _ in places if at == stage})
             check_ranks(url, present or [0], ep, f" of expert parallelism on stage {stage}")
+            for group in present:
+                held = [rank for *at, rank in places if at == [stage, group]]
+                check_ranks(url, held, tp, f" on stage {stage} and expert-parallel rank {group}")
 
 
 def _check_stages(folder: Folder, url: str, stages: _ByStage, tp: int) -> None:

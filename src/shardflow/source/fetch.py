@@ -14,7 +14,7 @@ from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, manifest_nam
 from shardflow.schema.recipe import Recipe
 from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files
 from shardflow.source.discovery import Found, discover
-from shardflow.source.expert_ranks import are_expert_ranks, join_expert_ranks
+from shardflow.source.expert_ranks import are_expert_ranks, join_ranks
 from shardflow.source.file_names import is_state_file
 from shardflow.source.headers import Headers, check_complete, read_ranks
 from shardflow.source.late_files import late_file_warnings
@@ -22,7 +22,7 @@ from shardflow.source.layout_files import stated_layout
 from shardflow.source.libraries import ADAPTER_CONFIG, PEFT
 from shardflow.source.model_code import without_private_code
 from shardflow.source.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
-from shardflow.source.pipeline_stages import check_stated_tp, count_stages, join_stages, virtual_stages
+from shardflow.source.pipeline_stages import check_stated_tp, count_stages, virtual_stages
 from shardflow.source.probing import list_or_probe
 from shardflow.source.sidecars import Description, describe, is_sidecar, read_settings_file, sidecar_folder
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
@@ -64,7 +64,7 @@ class Source:
     pp: int = 1
     """The stages that `ranks` were joined from."""
     stage_copies: Set[str] = frozenset()
-    """The entries that repeat a tensor of an earlier stage."""
+    """The entries that repeat a tensor of an earlier stage or expert-parallel rank."""
     ep: int = 1
     """The expert-parallel ranks that each stage was joined from, where they had files of their own."""
     virtual_stages: int = 1
@@ -234,7 +234,7 @@ def _read_weights(scope: _Scope, headers: Headers, found: Found, manifest: Manif
     pp = found.pp if found.pp > 1 else count_stages(url, first, ranks)
     pp, ep = (1, pp) if found.ep == 1 and are_expert_ranks(first, ranks) else (pp, found.ep)
     virtual = len(virtual_stages(ranks)) if pp > 1 else 1
-    ranks, copies = join_stages(first, join_expert_ranks(first, ranks, pp, ep), pp)
+    ranks, copies = join_ranks(first, ranks, pp, ep)
     if odd := [key for rank in ranks for path in rank if not is_text(key := ".".join(path))]:
         raise RequestError(f"cannot read {url}", [f"the key {key!a} is not valid text" for key in odd])
     files, numbered = list(map(headers.pin, names)), found.numbering is not None

@@ -18,7 +18,7 @@ from shardflow.verifier.evidence import Evidence
 from shardflow.verifier.ledger import Ledger, Sums, add_sums
 from shardflow.verifier.lookup import lookup_problems
 from shardflow.verifier.outlines import Outline, OutlineFile
-from shardflow.verifier.source_check import refuse_faulty_source
+from shardflow.verifier.source_check import refuse_faulty_source, unequal_expert_ranks
 from shardflow.verifier.survey import Opener, OutputFile, survey
 from shardflow.verifier.tally import Tally
 from shardflow.verifier.window_check import Expectation, WindowsCheck, as_written
@@ -88,6 +88,7 @@ class ReleaseCheck:
         self._reject(list(self._value_problems(tally)))
         self._reject(list(self._framing_problems()))
         differing = {key for key, _ in [*tally.unequal_replicas, *tally.unequal_chunks]}
+        differing |= {original for _, original in unequal_expert_ranks(self._keymap, tally)}
         return Findings(
             tensors=len(self._keymap.target.rows),
             bytes=tally.bytes,

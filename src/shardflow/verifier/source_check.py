@@ -1,5 +1,7 @@
 """Whether a source agrees with itself: its copies are equal, its padding is zero, its constants are right."""
 
+from collections.abc import Collection
+
 from shardflow.errors import RequestError
 from shardflow.mapping.keymap import KeyMap
 from shardflow.runtime.workspace import Backend
@@ -15,6 +17,9 @@ _REPLICA_ADVICE = (
     "Copies must be equal. --replicas first takes rank 0's, and --replicas mean averages floats."
 )
 _CHUNK_ADVICE = "What is not sharded must be equal on all ranks. --replicas first takes the first rank's."
+_EXPERT_RANK_ADVICE = (
+    "Expert-parallel ranks should agree on all but their experts. --replicas first takes rank 0's."
+)
 _TIE_ADVICE = (
     "Loaders disagree on which of a tied pair to believe. To keep both, give --model a config with "
     "tie_word_embeddings false; to keep one, --drop the other."
@@ -46,10 +51,12 @@ def source_faults(source: Checkpoint, memory: int, backend: Backend) -> _Faults:
 def refuse_faulty_source(url: str, keymap: KeyMap, tally: Tally, wrong_constants: _Faults) -> None:
     """Raises RequestError for the faults that the request has not said how to resolve."""
     resolved = _keys_whose_replicas_may_differ(keymap)
+    copies = unequal_expert_ranks(keymap, tally)
     by_advice = {
         _REPLICA_ADVICE: [(key, fault) for key, fault in _unequal_replicas(tally) if key not in resolved],
         _CHUNK_ADVICE: [] if keymap.replicas == "first" else _unequal_chunks(tally),
-        _TIE_ADVICE: _unequal_tied(tally),
+        _TIE_ADVICE: _unequal_tied(tally, set(tally.unequal_tied) - copies),
+        _EXPERT_RANK_ADVICE: [] if keymap.replicas == "first" else _unequal_tied(tally, copies),
         _PADDING_ADVICE: _nonzero_padding(tally),
         _CONSTANT_ADVICE: wrong_constants,
     }
@@ -57,6 +64,14 @@ def refuse_faulty_source(url: str, keymap: KeyMap, tally: Tally, wrong_constants
         advice = "\n".join(text for text, faults in by_advice.items() if faults)
         action = "merge the ranks of" if len(keymap.ranks) > 1 or tally.unequal_chunks else "convert"
         raise RequestError(f"cannot {action} {url}", problems, advice)
+
+
+def unequal_expert_ranks(keymap: KeyMap, tally: Tally) -> set[tuple[str, str]]:
+    """Among the pairs of keys that should be equal and are not, the copies on expert-parallel ranks."""
+    if not (tally.unequal_tied and keymap.source.layout.table.ep_adds_ranks):
+        return set()
+    is_tied = {row.key: row.tied for row in keymap.source.rows}
+    return {(key, other) for key, other in tally.unequal_tied if is_tied[key] == is_tied[other]}
 
 
 def _check_all_copies(source: Checkpoint, memory: int, backend: Backend) -> Tally:
@@ -89,10 +104,11 @@ def _unequal_chunks(tally: Tally) -> _Faults:
     ]
 
 
-def _unequal_tied(tally: Tally) -> _Faults:
+def _unequal_tied(tally: Tally, pairs: Collection[tuple[str, str]] | None = None) -> _Faults:
     return [
         (key, f"should be the same table as {other}, but differs in {difference}")
         for (key, other), difference in sorted(tally.unequal_tied.items())
+        if pairs is None or (key, other) in pairs
     ]
 
 

@@ -1,5 +1,6 @@
 # Megatron-Core's GPT model. The names are those under Transformer Engine, which fuses most norms into the
-# linear layer after them. A source's `norms` tell where it has them, whichever spec saved it.
+# linear layer after them.
+# The options `norms` and `numbered` are not the user's: megatron.py detects them in a source.
 names:
   layer: decoder.layers.{i}
   attention: $layer.self_attention
@@ -22,7 +23,7 @@ keys:
   decoder.final_layernorm.weight: norm
   output_layer.weight: {holds: head, split: 0, pad: *padding}
 cases:
-  - {when: pp > 1 and not chunked, tie: both}
+  - {when: pp > 1, tie: both}
   - when: option['experts'] == 'grouped'
     keys:
       $experts.linear_fc1.weight{e}: *fc1

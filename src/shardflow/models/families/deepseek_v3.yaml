@@ -10,8 +10,8 @@ config:
   qk_rope_head_dim: [size, 64]
   v_head_dim: [size, 128]
   rope_interleave: [flag, true]
-  topk_method: [text, null]
-  scoring_func: [text, null]
+  topk_method: [text, noaux_tc]
+  scoring_func: [text, sigmoid]
 sizes:
   kv_heads: heads
   head_dim: v_head_dim
@@ -20,7 +20,7 @@ sizes:
   plain_dim: qk_nope_head_dim
   rotary_dim: qk_rope_head_dim
   has_adjacent_pairs: rope_interleave
-  names_its_router: topk_method == 'noaux_tc' and scoring_func == 'sigmoid'
+  routes_as_transformers: topk_method == 'noaux_tc' and scoring_func == 'sigmoid'
 axes:
   latent_queries: {count: heads, width: plain_dim + rotary_dim}
   latent_keys_and_values: {count: heads, width: plain_dim + head_dim}
@@ -44,14 +44,14 @@ layouts:
       $attention.kv_a_layernorm.weight: attention.kv_norm
       $attention.kv_b_proj.weight: &kv_up {holds: attention.kv_up, split: 0}
   server:
+    # transformers needs none of these, and so may have saved a config without them.
+    config: {topk_method: "'noaux_tc'", scoring_func: "'sigmoid'", moe_layer_freq: 1}
     keys:
       $attention.q_proj.weight: &q {holds: attention.q, split: 0}
     cases:
       - {when: not has_adjacent_pairs, refuse: the server ignores that rope_interleave is off}
-      - when: not names_its_router
-        refuse: >-
-          the server routes as transformers does only if config.json has "topk_method": "noaux_tc" and
-          "scoring_func": "sigmoid". Give such a config with --model
+      - when: not routes_as_transformers
+        refuse: with this topk_method or scoring_func, the server would route otherwise than transformers
   vllm:
     names: {scales: $attention.mla_attn.mla_attn}
     keys:

@@ -17,7 +17,8 @@ sizes:
   kernel: linear_conv_kernel_dim
 layer_sets:
   linear_layers: layer_types[i] == 'linear_attention' if layer_types else (i + 1) % full_attention_interval
-  linear_by_interval: (i + 1) % full_attention_interval
+  full_layers: i not in linear_layers
+  full_at_intervals: full_layers and (i + 1) % (min(full_layers) + 1) == 0
 axes:
   gated_queries: {count: heads, width: 2 * head_dim}
   linear_keys: {count: key_heads, width: key_dim, noun: key heads of linear attention}
@@ -60,5 +61,5 @@ layouts:
     keys:
       $linear.attn.dt_bias: *step
     cases:
-      - when: linear_layers != linear_by_interval
-        refuse: SGLang goes by full_attention_interval, and that does not agree with layer_types
+      - when: not full_layers or full_layers != full_at_intervals
+        refuse: SGLang's $family can have full attention only in every so many layers

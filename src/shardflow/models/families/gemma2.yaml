@@ -9,5 +9,6 @@ layouts:
       - {when: not tied, refuse: vLLM's $family cannot have a head of its own}
   sglang:
     tie: embedding
+    config: {hidden_act: "'gelu_pytorch_tanh'"}
     buffers:
       $model.normalizer: {value: sqrt(dim), beside: embedding, meaning: the embedding's scale, is_read: false}

@@ -62,6 +62,8 @@ layouts:
       $projector.mm_soft_emb_norm.weight: projector.norm
       $projector.mm_input_projection_weight: projector.out
   server:
+    # The servers look for the tie in different places.
+    config: {tie_word_embeddings: tied, text_config.tie_word_embeddings: tied}
     keys:
       $block.self_attn.qkv_proj.weight: {holds: tower.attention.q tower.attention.k tower.attention.v, split: 0}
   sglang:

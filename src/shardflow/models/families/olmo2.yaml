@@ -1,5 +1,5 @@
 # Its norms come after each block, and those of the queries and keys span all heads.
-like: [pretrained]
+like: [pretrained, transformers_backend]
 model_class: Olmo2ForCausalLM
 proven: [hf, vllm, sglang]
 sizes: {qkv_bias: attention_bias, out_bias: attention_bias}

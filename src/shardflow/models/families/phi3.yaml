@@ -1,4 +1,4 @@
-like: [pretrained]
+like: [pretrained, transformers_backend]
 model_class: Phi3ForCausalLM
 proven: [hf, vllm, sglang]
 layouts:
@@ -13,7 +13,7 @@ layouts:
           vLLM 0.35 and SGLang cut Phi-3's gate_up_proj differently, under one name and shape, and an older vLLM
           cuts it as SGLang does. Say which it is with --source-layout
   vllm:
-    # vLLM runs transformers' code for it, whose plan cuts straight through the two halves.
+    # transformers' plan cuts straight through the two halves.
     keys:
       $layer.mlp.gate_up_proj.weight: {holds: mlp.gate mlp.up, split: 0, groups: 1}
     cases:

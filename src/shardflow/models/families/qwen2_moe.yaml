@@ -1,4 +1,4 @@
-like: [pretrained, gated_shared_expert]
+like: [pretrained, gated_shared_expert, transformers_backend]
 model_class: Qwen2MoeForCausalLM
 proven: [hf, vllm, sglang]
 config:

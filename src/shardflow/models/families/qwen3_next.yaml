@@ -13,3 +13,5 @@ layouts:
   sglang:
     cases:
       - {when: pp > 1, refuse: SGLang's $family has no pipeline stages}
+      # SGLang goes by this, which transformers drops from a config that it saves.
+      - {when: full_layers, config: {full_attention_interval: min(full_layers) + 1}}

@@ -44,6 +44,8 @@ layouts:
       $block.attn.proj.weight: {holds: tower.attention.out, split: 1}
       $block.norm2.weight: tower.mlp.norm
   server:
+    # The servers look for the tie in different places.
+    config: {tie_word_embeddings: tied, text_config.tie_word_embeddings: tied}
     names: {tower: visual}
   vllm:
     names: {model: language_model.model, head: language_model.lm_head}

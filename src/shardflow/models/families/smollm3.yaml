@@ -1,4 +1,4 @@
-like: [pretrained]
+like: [pretrained, transformers_backend]
 model_class: SmolLM3ForCausalLM
 proven: [hf, vllm, sglang]
 config:
@@ -8,6 +8,7 @@ sizes: {qkv_bias: attention_bias, out_bias: attention_bias, mlp_bias: mlp_bias}
 layouts:
   sglang:
     # SGLang runs transformers' code for it, and fuses nothing.
+    config: {auto_map: null}
     stages: {head: last}
     keys:
       $attention.q_proj.weight: {holds: attention.q, split: 0}

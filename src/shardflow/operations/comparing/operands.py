@@ -10,6 +10,7 @@ from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Index, Rank, Value, unfolded
 from shardflow.index.key_names import container_of, current_name, is_extra_state
 from shardflow.index.stored import Stored
+from shardflow.layouts import NAMINGS
 from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.plain import PLAIN
@@ -113,7 +114,9 @@ def _remap_both(sources: list[Source], recipe: Recipe) -> list[Remapped]:
     ranks = [[_opened(source.url, index) for index in source.ranks] for source in sources]
     indexes = [each[0] for each in ranks]
     unwrappings = _unwrappings(indexes, recipe)
-    if all(len(each) == 1 for each in ranks):
+    if all(_is_in_envelopes(source, recipe) for source in sources):
+        unwrappings = [Unwrapping(container_of(index)) for index in indexes]
+    elif all(len(each) == 1 for each in ranks):
         unwrappings = _with_extra_state(indexes, unwrappings)
     selected = [
         not recipe.select or selects(recipe, *side) for side in zip(indexes, unwrappings, strict=True)
@@ -132,6 +135,14 @@ def _remap_both(sources: list[Source], recipe: Recipe) -> list[Remapped]:
     if unused:
         raise RequestError("the request is not valid", map(str, unused))
     return [replace(keys, unused_rules=()) for keys in remapped]
+
+
+def _is_in_envelopes(source: Source, recipe: Recipe) -> bool:
+    """A trainer's rank files can be put together only as their layout's weights, without the state."""
+    name = "/".join(source.files[0].name.split("/")[-2:])
+    is_a_trainers = any(naming.envelope and naming.match(name) for naming in NAMINGS)
+    needs_a_table = source.manifest or max(len(source.ranks), source.pp, source.ep) > 1
+    return bool(is_a_trainers and needs_a_table and not (recipe.select or recipe.split or recipe.replicate))
 
 
 def _opened(url: str, index: Index) -> Index:
