@@ -33,7 +33,7 @@ _CHOICES = {name: schema.get("enum") for name, schema in _SCHEMAS.items()}
 _CHOICES |= {"layout": [*LAYOUTS], "source_layout": [*LAYOUTS], "device": ["auto", "cpu", "cuda"]}
 UNSET = {name: "auto" for name, option in OPTIONS.items() if _CHOICES[name] and option.default is None}
 """A list of choices cannot be left empty, so this entry stands for None."""
-UNSET["dtype"] = "keep"
+UNSET |= {"dtype": "keep", "quantize": "no"}
 TEXT_OPTIONS = [name for name in OPTIONS if _SCHEMAS[name]["type"] == "string" and not _CHOICES[name]]
 
 STORAGE_OPTIONS = {"source_option", "dest_option"}

@@ -22,6 +22,8 @@ class Metadata:
     """For a torch file that is written with its tensors in an inner dict: the key of that."""
     beside: Mapping[str, float | None] = field(default_factory=dict)
     """The other entries of the outer one."""
+    keeps_order: bool = False
+    """Tensors should lie in the order given, as scales beside the values that they are computed with."""
 
 
 NO_METADATA = Metadata()

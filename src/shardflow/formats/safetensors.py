@@ -9,7 +9,7 @@ from shardflow.formats.blueprint import Blueprint, Contents, Payload
 from shardflow.formats.limits import MAX_KEYS
 from shardflow.formats.metadata import Metadata
 from shardflow.formats.pickles import counts
-from shardflow.index.boxes import Shape, is_possible, row_major
+from shardflow.index.boxes import nbytes, Shape, is_possible, row_major
 from shardflow.index.dtypes import DTYPES, DType
 from shardflow.index.entries import Index
 from shardflow.index.stored import Stored
@@ -18,6 +18,7 @@ from shardflow.wording import is_text
 
 SHARDING_NOTE = "DCP_SHARDING_INFO"
 _MAX_HEADER = 100_000_000
+_WORD = 8
 _METADATA = "__metadata__"
 _OF_THE_FILE = ("format", "DCP_VERSION", SHARDING_NOTE)
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
@@ -125,11 +126,18 @@ def objection(key: str, dtype: DType, shape: Shape) -> str | None:
 
 
 def blueprint(contents: Contents, metadata: Metadata) -> Blueprint:
-    """Wide elements go first, which aligns every tensor without gaps."""
+    """Wide elements go first, which aligns every tensor without gaps. One that fills whole words may count as
+    the widest."""
+
+    def width(key: str) -> int:
+        dtype, shape = contents[key]
+        return _WORD if metadata.keeps_order and nbytes(dtype, shape) % _WORD == 0 else dtype.size
+
     header: dict[str, object] = {_METADATA: {"format": "pt", **metadata.notes}}
     payloads, end = [], 0
-    for key, (dtype, shape) in sorted(contents.items(), key=lambda item: -item[1][0].size):
-        size = math.prod(shape) * dtype.size
+    for key in sorted(contents, key=width, reverse=True):
+        dtype, shape = contents[key]
+        size = nbytes(dtype, shape)
         if dtype.packed_shape is not None:
             shape = dtype.packed_shape
         elif dtype.safetensors == "F4":

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from shardflow.index.boxes import Box, Shape, extent, moved, nbytes, overlap, slices_in, whole, with_axis
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
-from shardflow.storage.folder import File, each_file
+from shardflow.storage.folder import File
 
 _MOST_CUT_AXES = 8
 
@@ -74,24 +74,6 @@ class Chunked:
             if (common := overlap(box, held)) is not None:
                 patches.append((slices_in(common, box), chunks[number].stored.view(moved(common, held))))
         return ChunkedView(self.dtype, extent(box), patches)
-
-
-Tensor = Stored | Chunked
-
-
-def stored_parts(tensor: Tensor) -> list[Stored]:
-    return [tensor] if isinstance(tensor, Stored) else [chunk.stored for chunk in tensor.chunks]
-
-
-def locate_all(tensors: Iterable[object]) -> None:
-    """Several tensors at a time, where each has to wait for the network."""
-    chunked = [tensor for tensor in tensors if isinstance(tensor, Chunked)]
-    if chunked:
-        each_file(chunked[0].file, stored_parts, chunked)
-
-
-def needs_joining(tensor: Tensor) -> bool:
-    return isinstance(tensor, Chunked) and tensor.pieces > 1
 
 
 def shard_of(box: Box, axis: int, shards: int, number: int) -> Box:

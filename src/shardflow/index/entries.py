@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from shardflow.index.boxes import Box, Shape
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import OnDisk, Tensor
 from shardflow.index.stored import Stored
 
 Path = tuple[str, ...]
@@ -75,7 +75,7 @@ class Shard:
 
 DIFFERS_BY_RANK = Value("value that differs between ranks")
 
-Entry = Tensor | Shard | Value | Unreadable
+Entry = OnDisk | Shard | Value | Unreadable
 Index = dict[Path, Entry]
 Rank = dict[str, Tensor]
 """One rank's tensors by key."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from shardflow.layouts import plain
-from shardflow.layouts.layout import DetectionHints, ExtraKeys, Layout, Release, Table, Variants
+from shardflow.layouts.layout import DetectionHints, ExtraKeys, Layout, QuantisedSupport, Release, Table, Variants
 from shardflow.layouts.names import PRETRAINED
 from shardflow.layouts.settings import Sidecars
 from shardflow.layouts.table import COPY, Form, Options
@@ -57,4 +57,5 @@ HF = Layout(
     extra_keys=ExtraKeys({"*.rotary_emb.inv_freq": COPY}, recomputed=("*.rotary_emb.inv_freq",)),
     variants=Variants({"experts": tuple(_GATES)}, _detect, _shown_by),
     sidecars=Sidecars(needs_config=True),
+    quantised=QuantisedSupport(),
 )

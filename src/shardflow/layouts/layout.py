@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from shardflow.index.dtypes import DType
+from shardflow.index.schemes import Scheme
 from shardflow.index.entries import Rank
 from shardflow.layouts.declaration import Declaration, Rule
 from shardflow.layouts.names import Naming
@@ -129,6 +131,20 @@ class Variants:
 
 
 @dataclass(frozen=True)
+class QuantisedSupport:
+    """For a layout that holds quantised matrices."""
+
+    objection: Callable[[Scheme, Model | None], str] = lambda scheme, model: ""
+    """Why it cannot hold these, if it cannot."""
+    constants: Callable[[Sequence[Constant], DType], Sequence[Constant]] = lambda usual, dtype: ()
+    """Those that a quantised model of this dtype needs beside the usual ones."""
+    takes_strays: bool = True
+    """Whether it holds scales that no matrix has, such as those of a KV cache."""
+    doubt: str = ""
+    """For a warning, where no consumer has proven it."""
+
+
+@dataclass(frozen=True)
 class Detection:
     recognises: Callable[[DetectionHints], bool] = lambda hints: False
     """Whether this can be no other layout."""
@@ -153,6 +169,7 @@ class Layout:
     variants: Variants = field(default_factory=Variants)
     detection: Detection = field(default_factory=Detection)
     sidecars: Sidecars | None = None
+    quantised: QuantisedSupport | None = None
 
     def holds(self, family: str | None) -> bool:
         proven = family_file(family or "").proven

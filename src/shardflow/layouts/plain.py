@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardflow.layouts.declaration import Declaration
-from shardflow.layouts.layout import Layout, Release, Table, spread
+from shardflow.layouts.layout import Layout, QuantisedSupport, Release, Table, spread
 from shardflow.layouts.names import PRETRAINED, STAGED_RANK, STAGED_RANK_NAME, Naming
 from shardflow.layouts.settings import Sidecars
 
@@ -17,7 +17,7 @@ def usage(release: Release) -> str:
     return f"Load with {call}." if is_one_rank else f"Each rank loads its own file; rank 0: {call}."
 
 
-PLAIN = Layout("plain", Naming(), usage)
+PLAIN = Layout("plain", Naming(), usage, quantised=QuantisedSupport())
 
 
 def declared_layout(declaration: Declaration, has_config: bool) -> Layout:

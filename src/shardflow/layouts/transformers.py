@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardflow.layouts.hf import HF
-from shardflow.layouts.layout import Layout, Release
+from shardflow.layouts.layout import Layout, QuantisedSupport, Release
 from shardflow.models.configs import class_stem
 
 
@@ -40,4 +40,8 @@ TRANSFORMERS = Layout(
     format="safetensors",
     table=replace(HF.table, head_is_optional=False, derived=lambda family: family.live, has_ep=True),
     sidecars=HF.sidecars,
+    quantised=QuantisedSupport(
+        doubt="each rank dequantises to what transformers holds of the plain model. That transformers' quantised "
+        "modules load these ranks is not proven"
+    ),
 )

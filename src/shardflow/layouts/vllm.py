@@ -2,11 +2,17 @@
 
 import re
 import shlex
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
 
-from shardflow.layouts.layout import Detection, DetectionHints, Layout, Release, Table, Variants, spread
+from shardflow.index.dtypes import DType
+from shardflow.index.schemes import Scheme
+from shardflow.wording import either
+from shardflow.layouts.layout import QuantisedSupport, Detection, DetectionHints, Layout, Release, Table, Variants, spread
 from shardflow.layouts.names import Naming
 from shardflow.layouts.settings import SidecarFiles, Sidecars
-from shardflow.layouts.table import Form
+from shardflow.layouts.table import Constant, Form
 from shardflow.models.configs import Config
 from shardflow.models.model import Model
 
@@ -14,6 +20,14 @@ _PART = r"-part-(?P<part>[0-9]{1,6})\.safetensors"
 _RANK = re.compile(r"model-rank-(?P<rank>[0-9]{1,6})" + _PART)
 _STAGED = re.compile(r"model-pp-(?P<stage>[0-9]{1,6})-tp-(?P<rank>[0-9]{1,6})" + _PART)
 _MOE_ALIGNMENT = 128
+_FP8_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3")
+"""Those whose block FP8 its loader has taken."""
+_MINUS_ONE = {
+    "bfloat16": struct.pack("<f", -1)[2:],
+    "float16": struct.pack("<e", -1),
+    "float32": struct.pack("<f", -1),
+    "float64": struct.pack("<d", -1),
+}
 KEEP_THE_SIZE = "Keep to that size: the files of more ranks load with only a warning, and give garbage."
 
 
@@ -58,6 +72,28 @@ def _recognises(hints: DetectionHints) -> bool:
     return bool(_STAGED.fullmatch(hints.file) or (_RANK.fullmatch(hints.file) and own_keys))
 
 
+def unset_scale(key: str, dtype: DType) -> Constant:
+    return Constant(key, dtype, (), _MINUS_ONE[dtype.name], "-1, for a scale that is not set")
+
+
+def _unset_scales(usual: Sequence[Constant], dtype: DType) -> list[Constant]:
+    """Beside each `_k_scale`, a quantised model has a `k_scale` into which a checkpoint's would be loaded."""
+    constants = []
+    for each in usual:
+        module, _, name = each.key.rpartition(".")
+        if name in ("_q_scale", "_k_scale", "_v_scale", "_prob_scale"):
+            constants.append(replace(unset_scale(f"{module}.{name[1:]}", dtype), stage=each.stage))
+    return constants
+
+
+def _quantised_objection(scheme: Scheme, model: Model | None) -> str:
+    if not scheme.is_block_fp8 or scheme.block != (128, 128):
+        return f"vllm holds only block FP8 (128x128) with dynamic activations, not {scheme.name} as it is here"
+    if model and model.family not in _FP8_FAMILIES:
+        return f"vllm holds block FP8 only for {either(_FP8_FAMILIES)}"
+    return ""
+
+
 VLLM = Layout(
     "vllm",
     Naming(
@@ -79,4 +115,5 @@ VLLM = Layout(
     ),
     detection=Detection(_recognises),
     sidecars=Sidecars(needs_config=True, make_files=_sidecar_files),
+    quantised=QuantisedSupport(_quantised_objection, _unset_scales, takes_strays=False),
 )

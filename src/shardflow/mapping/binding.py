@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_adapter, matches
 from shardflow.layouts.layout import Layout, Selection
@@ -16,11 +16,12 @@ from shardflow.mapping.fit import Fit, not_checked
 from shardflow.mapping.geometry import key_pattern
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.key_rules import Reason
-from shardflow.mapping.keymap import Arrangement, Weight
+from shardflow.mapping.keymap import Arrangement, Computation, Weight
 from shardflow.mapping.loose_keys import LooseKeys
 from shardflow.mapping.remap import Remapped, unlike_ranks
 from shardflow.mapping.rows import Entry
 from shardflow.mapping.tabulation import constants, table
+from shardflow.mapping.unpacking import Quantisation
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.wording import Problem, count, some
@@ -45,6 +46,11 @@ class MappedSource:
     faulty: frozenset[str] = frozenset()
     """The keys that the table objects to: those that are missing, and those of a wrong shape."""
     fit: Fit = field(default_factory=lambda: not_checked("nothing asked for it"))
+    quantisation: Quantisation | None = None
+    """Where its quantised matrices are seen as plain ones."""
+    computation: Computation = field(default_factory=Computation)
+    absorbed: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)
+    """The tensors that go into others, such as scales: by name, the canonical tensors and how."""
 
 
 def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe) -> MappedSource:
@@ -79,7 +85,7 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
 
     adapters = [key for key in loose.unknown if is_adapter(key) or ".base_layer." in key]
     if layout.table.has_file:
-        problems += [(key, "part of a LoRA adapter; merge it into the weights first") for key in adapters]
+        problems += [(key, "part of a LoRA adapter; to merge it, give its config with --adapter") for key in adapters]
     elif adapters:
         warnings.append(f"LoRA adapters are carried over, not merged into the weights: {some(adapters, 2)}")
     faulty, unknown = frozenset(filter(faults.get, faults)), tuple(loose.unknown)

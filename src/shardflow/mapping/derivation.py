@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Rank
+from shardflow.index.tensors import on_disk
 from shardflow.mapping.references import from_transformers
 from shardflow.models.configs import Config
 from shardflow.models.family import Family
@@ -17,7 +18,8 @@ def family_of(config: Config, rank: Rank, keeps_its_names: bool = False) -> Fami
     skeleton, found = best_fit(sorted(from_transformers(config), key=lambda s: _moved(s, shapes)), shapes)
     if found.faulty:
         raise UnknownModelError(f"{some(sorted(found.faulty), 2)} does not fit {skeleton.name}")
-    is_dcp_or_torch = any(isinstance(each, Chunked) or each.storage is not None for each in rank.values())
+    stored = (on_disk(tensor)[0] for tensor in rank.values())
+    is_dcp_or_torch = any(isinstance(each, Chunked) or each.storage is not None for each in stored)
     return _derived(skeleton, Sample(shapes, is_dcp_or_torch, keeps_its_names))
 
 

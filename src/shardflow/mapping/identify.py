@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardflow.errors import RequestError
 from shardflow.index.boxes import Shape
-from shardflow.index.chunks import Chunked
+from shardflow.index.tensors import is_chunked
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_quantised_part
 from shardflow.layouts.hf import HF
@@ -24,6 +24,7 @@ from shardflow.mapping.rank_evidence import check_views, expect_ranks, released_
 from shardflow.mapping.rows import axes_of
 from shardflow.mapping.table_use import always_applies, needs_a_table
 from shardflow.mapping.tabulation import table
+from shardflow.mapping.unpacking import sign_of_quantisation
 from shardflow.models.built_in import built_in_model, tensors_of
 from shardflow.models.configs import has_other_head, video2world
 from shardflow.models.family import Family
@@ -36,17 +37,24 @@ from shardflow.wording import some
 
 
 def plain_form(source: Source, ranks: list[Rank]) -> Form:
-    chunked = any(isinstance(tensor, Chunked) for tensor in ranks[0].values())
+    chunked = any(is_chunked(tensor) for tensor in ranks[0].values())
     return Form(len(ranks), source.pp, chunked, ep=source.ep)
+
+
+def _hints(source: Source, ranks: list[Rank]) -> DetectionHints:
+    form, model = plain_form(source, ranks), source.description.model
+    return DetectionHints(ranks[0], source.files[0].name, form.tp, form.chunked, model.family if model else None)
+
+
+def layout_of(source: Source, ranks: list[Rank], recipe: Recipe) -> Layout:
+    return detect_layout(source, _hints(source, ranks), recipe)
 
 
 def identify(source: Source, ranks: list[Rank], recipe: Recipe, by_any_table: bool = False) -> Identity:
     """`by_any_table` asks for a built-in table wherever there is one, whether the request needs it or not."""
-    rank, form, described = ranks[0], plain_form(source, ranks), source.description.model
-    model_type = described.family if described else None
-    hints = DetectionHints(rank, source.files[0].name, form.tp, form.chunked, model_type)
+    rank, form, hints = ranks[0], plain_form(source, ranks), _hints(source, ranks)
     layout = detect_layout(source, hints, recipe)
-    if sign := _sign_of_quantisation(source, rank):
+    if sign := sign_of_quantisation(source.description, rank):
         obstacle = f"It is quantised ({sign})."
         if not source.count_is_certain:  # packed shapes tell nothing
             raise unknown_rank_count(source, obstacle, by_model=False)
@@ -112,13 +120,6 @@ def _with_expert_ranks(identity: Identity, rank: Rank) -> Identity:
     entries = live_table(family, form, rank) if family else table(layout, identity.model, form)
     first = next((row for row, _ in entries if row.dealt and row.key in rank), None)
     return replace(identity, form=form) if first and rank[first.key].shape[:1] != (first.stack,) else identity
-
-
-def _sign_of_quantisation(source: Source, rank: Rank) -> str:
-    if scales := list(filter(is_quantised_part, rank)):
-        return some(scales, 2)
-    config = source.description.config or {}
-    return "quantization_config in its config" if config.get("quantization_config") else ""
 
 
 def _as_described(

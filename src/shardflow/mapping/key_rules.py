@@ -34,6 +34,7 @@ class Reason(Enum):
     NOT_SAVED = "transformers does not save it"
     OTHER_WEIGHTS = "the other set of weights was chosen"
     DRAFT = "it is for multi-token prediction"
+    FOR_ACTIVATIONS = "it is for quantised activations"
     BESIDE_CONTAINER = "beside the container {}, which the other side lacks"
 
 

@@ -3,11 +3,14 @@
 The planner and the verifier are both given it, but only the planner uses its arithmetic.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
 from shardflow.index.boxes import Shape
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Rank
+from shardflow.index.tensors import OnDisk
+from shardflow.mapping.formulas import Formula
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.table import Constant, Form, Row
 from shardflow.models.model import Axis
@@ -112,16 +115,42 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """A checkpoint or an adapter that formulas read."""
+
+    url: str
+    ranks: list[Rank]
+    arrangement: Arrangement
+
+
+@dataclass(frozen=True)
+class Computation:
+    """How the output's values follow from the source's, where they are not simply those."""
+
+    operands: tuple[Operand, ...] = ()
+    """Beside the source, so the first of these has the number 1."""
+    formulas: Mapping[str, Formula] = field(default_factory=dict)
+    """By canonical tensor."""
+    with_products: Set[str] = frozenset()
+    """Those of them that rest on a matrix product, which two right evaluations may round differently."""
+    steps: tuple[str, ...] = ()
+    """In words."""
+
+
+@dataclass(frozen=True)
 class KeyMap:
     ranks: list[Rank]
     """The source's tensors under the keys of `source`."""
     source: Arrangement
     target: Arrangement
     replicas: Replicas
+    computation: Computation = field(default_factory=Computation)
 
     @property
     def computes(self) -> bool:
-        """Whether any value may be cast or averaged, and not only moved."""
+        """Whether any value may be computed, and not only moved."""
+        if self.computation.formulas or not all(isinstance(t, OnDisk) for t in self.ranks[0].values()):
+            return True
         before, after = self.source.weights, self.target.weights
         is_cast = any(before[part].dtype.name != weight.dtype.name for part, weight in after.items())
         return is_cast or self.replicas == "mean"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import looks_fused, matches
 from shardflow.layouts.declaration import Rule

@@ -1,7 +1,16 @@
 """The remap stage, step by step."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
+from shardflow.errors import refusal
+from shardflow.mapping.adapted_model import adapted
+from shardflow.mapping.adapter_keys import take_adapters
+from shardflow.mapping.averaging import averaged
+from shardflow.mapping.merging import merged
+from shardflow.mapping.preparation import Prepared, prepare
+from shardflow.mapping.table_use import is_a_consumers
 from shardflow.formats import DCP
 from shardflow.layouts.hf import HF
 from shardflow.layouts.plain import PLAIN
@@ -11,7 +20,7 @@ from shardflow.mapping.binding import MappedSource, bind
 from shardflow.mapping.config_check import check_config
 from shardflow.mapping.derivation import family_of
 from shardflow.mapping.family_tables import family_table
-from shardflow.mapping.identify import identify
+from shardflow.mapping.identify import identify, layout_of
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.key_rules import KeptNames
 from shardflow.mapping.references import kept_names, skips_the_check
@@ -23,16 +32,70 @@ from shardflow.source.fetch import Source
 from shardflow.wording import some
 
 
+_Need = Literal["nothing", "built-in", "derived"]
+"""The kind of table by which other tensors are matched with the source's."""
+_Binder = Callable[[Source, Remapped, Recipe, _Need], MappedSource]
+
+
 def map_source(source: Source, recipe: Recipe) -> MappedSource:
-    remapped = remap_keys(source.url, source.ranks, recipe, kept=kept_names(source, recipe))
-    mapped = bind_and_check(source, identify(source, remapped.ranks, recipe), remapped, recipe)
+    return _map(source, recipe, kept_names(source, recipe), _bind_as_asked)
+
+
+def map_unchecked(source: Source, recipe: Recipe, kept: KeptNames) -> MappedSource:
+    """For a release that exists: what was decided then holds, whichever transformers is installed now."""
+    return _map(source, recipe, kept, _bind_unchecked)
+
+
+def _map(source: Source, recipe: Recipe, kept: KeptNames, binder: _Binder) -> MappedSource:
+    remapped, adapters = take_adapters(source, remap_keys(source.url, source.ranks, recipe, kept=kept))
+    own = prepare(source, remapped, recipe)
+    others = [_prepared_alike(other, source, recipe, kept) for other in source.averaged]
+    if recipe.dequantize and not any(each.quantisation and each.quantisation.origins for each in (own, *others)):
+        own = replace(own, warnings=("--dequantize has no effect: no matrix is quantised",))
+    own, *others = (adapted(each, adapters, recipe) for each in (own, *others))
+    mapped = own.finish(binder(own.source, own.remapped, recipe, _need(own, others, recipe)))
+    if (others or adapters) and (mapped.problems or mapped.fit.objections):  # the cause of any further ones
+        raise refusal(f"cannot convert {source.url}", mapped.fit.objections, mapped.problems, [mapped.fit.advice])
+    return merged(averaged(mapped, others, recipe), adapters)
+
+
+def _prepared_alike(other: Source, source: Source, recipe: Recipe, kept: KeptNames) -> Prepared:
+    """One that nothing describes is taken for the source's model."""
+    own = other.description
+    lent = source.description if not (own.origin or own.settings_files) else own
+    other = replace(other, description=replace(lent, warnings=()), stated_target=source.stated_target)
+    return prepare(other, remap_keys(other.url, other.ranks, recipe, kept=kept), recipe)
+
+
+def _need(own: Prepared, others: list[Prepared], recipe: Recipe) -> _Need:
+    if not (recipe.adapter or others):
+        return "nothing"
+    sides = [own, *others]
+    layouts = [layout_of(each.source, each.remapped.ranks, recipe) for each in sides]
+    if any(map(is_a_consumers, layouts)):
+        return "built-in"
+    shapes = [{key: tensor.shape for key, tensor in each.remapped.ranks[0].items()} for each in sides]
+    are_alike = all(each == shapes[0] for each in shapes) and TRANSFORMERS not in layouts
+    return "nothing" if are_alike and not recipe.adapter else "derived"
+
+
+def _bind_unchecked(source: Source, remapped: Remapped, recipe: Recipe, need: _Need) -> MappedSource:
+    return bind(source, identify(source, remapped.ranks, recipe, need == "built-in"), remapped, recipe)
+
+
+def _bind_as_asked(source: Source, remapped: Remapped, recipe: Recipe, need: _Need) -> MappedSource:
+    identity = identify(source, remapped.ranks, recipe, need == "built-in")
+    mapped = bind_and_check(source, identity, remapped, recipe)
     target, is_cut_by_hand = source.stated_target, bool(recipe.split or recipe.replicate)
     if target is TRANSFORMERS:
         return with_family(source, mapped, remapped, recipe)
     if target is None and recipe.tp > 1 and source.description.model is None and not is_cut_by_hand:
         return _by_its_plan(with_family(source, mapped, remapped, recipe), mapped)
-    is_one_file = recipe.mesh.world_size == 1 and recipe.format != DCP.name
-    if target is HF and is_one_file and mapped.identity.model is None and not recipe.layout_option:
+    if mapped.identity.model is not None or recipe.layout_option:
+        return mapped
+    if need == "derived" and not (is_cut_by_hand or has_own_code(source.description.config or {})):
+        return with_family(source, mapped, remapped, recipe, for_ranks=False)
+    if target is HF and recipe.mesh.world_size == 1 and recipe.format != DCP.name:
         return _as_saved(with_family(source, mapped, remapped, recipe, for_ranks=False), mapped)
     return mapped
 
@@ -111,9 +174,3 @@ def _second_reading(source: Source, mapped: MappedSource, config: Config) -> Ide
         return None
     obstacle = f"The table for {model.family} does not fit it: {some(sorted(mapped.faulty), 2)}."
     return replace(identity, model=None, form=replace(identity.form, options={}), obstacle=obstacle)
-
-
-def map_unchecked(source: Source, recipe: Recipe, kept: KeptNames) -> MappedSource:
-    """For a release that exists: what was decided then holds, whichever transformers is installed now."""
-    remapped = remap_keys(source.url, source.ranks, recipe, kept=kept)
-    return bind(source, identify(source, remapped.ranks, recipe), remapped, recipe)

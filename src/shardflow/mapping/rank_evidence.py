@@ -5,7 +5,7 @@ well-formed model of half the width.
 """
 
 from shardflow.errors import RequestError
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.stored import Stored
 from shardflow.models.configs import PRESETS

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shardflow.index.boxes import Shape
 from shardflow.models.family import Family
@@ -23,6 +24,9 @@ _DEEPEST_CONTAINER = 3
 _DEEPEST_PREFIX = 3
 _MOST_PREFIXES = 8
 _SAMPLE = 16
+
+Kind = Literal["linear", "conv1d", "embedding", "experts", "transposed experts"]
+"""What a matrix is to its module. Conv1D and transposed experts store their inputs on the rows."""
 
 
 class UnknownModelError(Exception):
@@ -58,6 +62,10 @@ class Skeleton:
     """Whether its loader keeps one of its own keys in float32, when asked for that dtype."""
     family: Callable[[Sample], Family] | None = None
     """Derives its table, or raises UnknownModelError."""
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    """By its own keys, where one applies."""
+    decoder: str = ""
+    """What the keys of its language model begin with."""
 
     def has(self, key: str) -> bool:
         return self.own_name(key) in self.shapes

@@ -22,7 +22,7 @@ import torch
 from shardflow.models.configs import Config
 from shardflow.models.family import Family
 from shardflow.models.model import MAX_LAYERS
-from shardflow.models.skeleton import Sample, Skeleton, UnknownModelError
+from shardflow.models.skeleton import Kind, Sample, Skeleton, UnknownModelError
 from shardflow.models.transformers_family import derive_family
 from shardflow.models.transformers_loader import Loader
 from shardflow.wording import one_line
@@ -203,6 +203,8 @@ def _skeleton(model: Any) -> Skeleton:
         own_name=lambda key: loader.route(key)[0],
         load=_asking()(loader.load),
         needs_float32=lambda key, dtype: dtype in precise and bool(precise[dtype].search(key)),
+        kinds=dict(_kinds(model)),
+        decoder=_decoder_prefix(model),
     )
 
     def family(sample: Sample) -> Family:
@@ -210,6 +212,25 @@ def _skeleton(model: Any) -> Skeleton:
             return derive_family(loader, skeleton, sample, _library())
 
     return replace(skeleton, family=family)
+
+
+def _kinds(model: Any) -> Iterator[tuple[str, Kind]]:
+    conv1d = importlib.import_module("transformers.pytorch_utils").Conv1D
+    by_class: dict[type, Kind] = {torch.nn.Linear: "linear", conv1d: "conv1d", torch.nn.Embedding: "embedding"}
+    for name, module in model.named_modules(remove_duplicate=False):
+        for own, parameter in module.named_parameters(name, recurse=False):
+            if parameter.ndim == 3 and name.endswith("experts"):
+                yield own, "transposed experts" if getattr(module, "is_transposed", False) else "experts"
+            elif parameter.ndim == 2:
+                yield from ((own, kind) for each, kind in by_class.items() if isinstance(module, each))
+
+
+def _decoder_prefix(model: Any) -> str:
+    try:
+        decoder = model.get_decoder()
+    except (AttributeError, NotImplementedError, RecursionError):
+        return ""
+    return next((f"{name}." for name, module in model.named_modules() if name and module is decoder), "")
 
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from shardflow.index.chunks import needs_joining
+from shardflow.index.tensors import needs_joining
 from shardflow.layouts.table import Row
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement

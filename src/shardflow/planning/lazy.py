@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardflow.index.boxes import Box, Shape, extent, whole, with_axis
-from shardflow.index.chunks import ChunkedView, Tensor, needs_joining
+from shardflow.index.chunks import ChunkedView
+from shardflow.index.tensors import Tensor, needs_joining
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
 

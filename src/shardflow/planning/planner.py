@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardflow.index.boxes import Box, Shape, nbytes, whole
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import Tensor
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
 from shardflow.layouts.table import Row, RowOrder

@@ -28,6 +28,8 @@ class TorchWorkspace(Workspace):
 
 
 class CudaWorkspace(Workspace):
+    _LARGEST_TILE = 1 << 24
+
     def __init__(self, share: Share, device: torch.device) -> None:
         super().__init__(share)
         self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -14,6 +14,8 @@ from shardflow.storage.buffers import aligned_buffer
 
 T = TypeVar("T")
 WIDEST_ELEMENT = 16
+_BYTES_TO_COMPUTE = 128
+"""Of the arena for each value of a tile, whose temporaries then take less than half of it."""
 
 
 def host_bytes(size: int) -> Bytes:
@@ -21,9 +23,14 @@ def host_bytes(size: int) -> Bytes:
 
 
 class Workspace:
+    _LARGEST_TILE = 1 << 19
+    """Its temporaries stay in the processor's cache."""
+
     def __init__(self, share: Share) -> None:
         self.scratch = host_bytes(share.scratch)
         self._arena, self._used, self._limit = host_bytes(0), 0, share.arena
+        self.tile = max(1, min(share.arena // _BYTES_TO_COMPUTE, self._LARGEST_TILE))
+        """How many values to compute at a time."""
 
     def buffer(self, size: int) -> Bytes:
         """New memory, from which the device can copy."""
@@ -39,12 +46,15 @@ class Workspace:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Device work inside has finished when this ends, so that the buffers can be used again."""
+        """Device work inside has finished when this ends, so that the buffers can be used again.
+
+        A step inside another leaves the outer one's buffers alone."""
+        used = self._used
         try:
             yield
         finally:
             self.wait()
-            self._used = 0
+            self._used = used
 
     def upload(self, host: NDArray[Any]) -> Array:
         """On a CPU it is the same memory."""

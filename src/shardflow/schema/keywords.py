@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from shardflow.schema.recipe import FormatName, Replicas, VerifyMode
+from shardflow.schema.recipe import FormatName, QuantizeName, Replicas, VerifyMode
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +46,11 @@ class LoadOptions(InspectOptions, total=False):
     dtype: str | torch.dtype | None
     keep_dtype: Sequence[str] | None
     replicas: Replicas | None
+    dequantize: bool | None
+    average_with: Url | Sequence[Url] | None
+    average_weights: str | Sequence[float] | None
+    adapter: Url | Sequence[Url] | None
+    quantize: QuantizeName | None
     memory: int | str | None
 
 

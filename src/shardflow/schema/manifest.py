@@ -62,6 +62,17 @@ class SourceRecord(Record):
     ep: int = 1
     """Only where expert parallelism added ranks."""
     files: tuple[SourceFile, ...]
+    quantisation: dict[str, Any] | None = None
+    """Its `quantization_config`, where the weights were read by that."""
+
+
+class InputRecord(Record):
+    """What went into the values beside the source."""
+
+    role: Literal["averaged", "adapter"]
+    url: str
+    files: tuple[SourceFile, ...]
+    """An adapter's config is the first."""
 
 
 class Mesh(Record):
@@ -107,6 +118,12 @@ class Findings(Record):
     """The differing copies were compared with their mean."""
     underflow: dict[str, float] = {}
     """By key, the share of a tensor's values that the cast turned to zero, where that is notable."""
+    formulas: tuple[str, ...] = ()
+    """What was done to the source's values, in order and in words. Each was computed again."""
+    has_products: bool = False
+    """Some values rest on a matrix product, and so were compared up to its rounding in float64."""
+    quantisation_error: dict[str, float] = {}
+    """By key and worst first, the norm of what --quantize changed over the norm of the matrix."""
 
 
 class Manifest(Record):
@@ -144,6 +161,7 @@ class Manifest(Record):
     """Why, for each key that the cast passed over without being told to."""
     store_check: StoreCheck | None = None
     """None in a release from before it was recorded."""
+    inputs: tuple[InputRecord, ...] = ()
 
     @model_validator(mode="before")
     @classmethod

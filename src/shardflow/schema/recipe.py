@@ -66,6 +66,12 @@ def _several(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _numbers(value: object) -> object:
+    """A list, or text with commas, or a list of such texts."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [number for entry in entries for number in (entry.split(",") if isinstance(entry, str) else [entry])]
+
+
 def _pairs(value: object) -> object:
     """KEY=VALUE strings as a dict. The value may be a secret, so errors do not quote it."""
     value = _several(value)
@@ -173,6 +179,10 @@ Replicas = Literal["exact", "first", "mean"]
 _Format = Annotated[FormatName, BeforeValidator(_any_case)]
 _Replicas = Annotated[Replicas, BeforeValidator(_any_case)]
 VerifyMode = Literal["auto", "readback"]
+QuantizeName = Literal["fp8-block", "fp8-channel"]
+_Quantize = Annotated[QuantizeName, BeforeValidator(_any_case)]
+_Weight = Annotated[float, Field(ge=0, lt=1e100), BeforeValidator(_not_a_switch)]
+_Weights = Annotated[tuple[_Weight, ...], BeforeValidator(_numbers)]
 _VerifyMode = Annotated[VerifyMode, BeforeValidator(_any_case)]
 
 # Who takes an option. Each of the first four is named for the command that it adds to the one before.
@@ -186,6 +196,7 @@ _COMPUTING = _LOAD | _PUBLISHING | _TWO_SIDED
 
 # The panels of --help. Each declares an option from its default, title, metavar and commands.
 _output = partial(option, panel="Output")
+_values = partial(option, panel="Computing new values, in this order")
 _mesh = partial(option, panel="The rest of the mesh, for DCP")
 _source = partial(option, panel="Reading the source")
 _keys = partial(option, panel="Keys")
@@ -287,6 +298,17 @@ class Recipe(BaseModel):
     ep: _Ranks = _output(1, "Expert-parallel ranks", "N", _LOAD)
     """Give each rank some whole experts. In transformers, vllm and sglang the ranks are those of --tp, so
     the two must be equal. In megatron they multiply them."""
+    dequantize: bool = _values(False, "Dequantize", "", _LOAD)
+    """Turn quantised weights into plain ones, of --dtype or else of the config's dtype."""
+    average_with: _Urls = _values((), "Average with", "URL", _LOAD | {"verify"}, secret=True)
+    """Average the source with another checkpoint of the same model, in any format, layout and mesh."""
+    average_weights: _Weights = _values((), "Weights of the average", "W,W,...", _LOAD, default_text="equal")
+    """The source's weight, and then one for each of the others, as in 2,1,1."""
+    adapter: _Urls = _values((), "LoRA adapters", "URL", _LOAD | {"verify"}, secret=True)
+    """Merge a peft LoRA folder into the weights. For a checkpoint with its adapters inside, name their
+    adapter_config.json."""
+    quantize: _Quantize | None = _values(None, "Quantize", "fp8-block|fp8-channel", _LOAD, default_text="no")
+    """Write the language model's matrices in FP8, with a scale for each 128x128 block or for each row."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -300,6 +322,24 @@ class Recipe(BaseModel):
             raise RequestError(
                 f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp and pp"
             )
+        self._check_weights()
+
+    def _check_weights(self) -> None:
+        given, needed = len(self.average_weights), len(self.average_with) + 1
+        if given and needed == 1:
+            problem = "means nothing without average_with"
+        elif given and given != needed:
+            problem = f"expected {needed} numbers, the source's first, found {given}"
+        elif given and not any(self.average_weights):
+            problem = "they are all zero"
+        else:
+            return
+        raise RequestError("the request is not valid", [f"average_weights: {problem}"])
+
+    @property
+    def has_formulas(self) -> bool:
+        """Whether it asks for other values than the source's, beyond a cast."""
+        return bool(self.dequantize or self.average_with or self.adapter or self.quantize)
 
     @property
     def mesh(self) -> ParallelDims:
@@ -329,7 +369,7 @@ def _explain(fault: Mapping[str, Any]) -> str:
     if fault["type"] == "missing":
         return f"{field}: required"
     message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    quotable = fault["type"] in ("literal_error", "int_parsing", "bool_parsing", "greater_than_equal")
+    quotable = fault["type"] in ("literal_error", "int_parsing", "float_parsing", "bool_parsing", "greater_than_equal")
     return f"{field}: {message}" + (f", found {fault['input']!r}" if quotable else "")
 
 

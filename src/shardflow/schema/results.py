@@ -11,6 +11,7 @@ from shardflow.schema.manifest import (
     ConfigCheck,
     FileRecord,
     Findings,
+    InputRecord,
     KeyRecord,
     Mesh,
     Record,
@@ -79,6 +80,7 @@ class Conversion(Result):
     """Why, for each file or folder beside the weights that is not published."""
     store_check: StoreCheck | None = None
     """None in a dry run, and for a release from before it was recorded."""
+    inputs: tuple[InputRecord, ...] = ()
 
 
 class TensorRecord(Record):
@@ -122,6 +124,8 @@ class Inspection(Result):
     """What would stop any conversion."""
     warnings: tuple[str, ...]
     config_check: ConfigCheck | None = None
+    schemes: tuple[str, ...] = ()
+    """How its matrices are quantised."""
 
 
 class Verification(Result):

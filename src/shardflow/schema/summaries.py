@@ -72,10 +72,16 @@ def findings_text(findings: Findings) -> str:
     odd = sum(findings.non_finite.values())
     finite = count(odd, "non-finite value") if odd else "all finite"
     amount = f"{count(findings.tensors, 'tensor')}, {size_text(findings.bytes)}"
-    changes = [f"cast to {findings.cast}"] if findings.cast else []
+    changes = [*findings.formulas, *([f"cast to {findings.cast}"] if findings.cast else [])]
     changes += ["with its differing copies averaged"] if findings.averaged else []
     equal = f"equal to the source {' and '.join(changes)}" if changes else "byte for byte against the source"
-    return f"{amount}, {equal}; {finite}"
+    rounding = ", up to float64's rounding in the matrix products" if findings.has_products else ""
+    return f"{amount}, {equal}{rounding}; {finite}"
+
+
+def error_lines(findings: Findings | None) -> list[str]:
+    errors = findings.quantisation_error if findings else {}
+    return _at_most([f"{error:.2%}  {key}" for key, error in errors.items()], 4)
 
 
 def _passes(streaming: Streaming) -> list[str]:
@@ -97,6 +103,8 @@ def describe_conversion(result: Conversion) -> str:
     }[result.status]
     sections = {
         "source": [f"{result.source.url} ({source_form(result.source)})"],
+        "averaged": [each.url for each in result.inputs if each.role == "averaged"],
+        "adapter": [each.url for each in result.inputs if each.role == "adapter"],
         "model": [result.model.describe()] if result.model else [],
         "config": [str(result.config_check)] if result.config_check else [],
         "files": _files(result.files),
@@ -111,6 +119,7 @@ def describe_conversion(result: Conversion) -> str:
     if result.verification:
         earlier = "" if result.status == "published" else " (when it was published)"
         sections["verified"] = [findings_text(result.verification) + earlier]
+    sections["fp8 error"] = error_lines(result.verification)
     sections["stored"] = [result.store_check.detail] if result.store_check else []
     sections["manifest"] = [result.manifest]
     stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in result.seconds.items())
@@ -145,6 +154,7 @@ def describe_inspection(result: Inspection) -> str:
     sections = {
         "model": [result.model.describe()] if result.model else [],
         "config": [str(result.config_check)] if result.config_check else [],
+        "quantised": list(result.schemes),
         "files": [some(file.name for file in result.source.files)],
         "sidecars": [", ".join(result.sidecars)] if result.sidecars else [],
         "tp sizes": [either(result.legal_tp)] if result.legal_tp else [],

@@ -10,6 +10,7 @@ from shardflow.formats.metadata import NO_METADATA, Metadata, combined
 from shardflow.index.entries import Index
 from shardflow.layouts import SETTINGS_FILES
 from shardflow.layouts.layout import Layout
+from shardflow.models.lora import LoraSettings
 from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.schema.recipe import Recipe
 from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files
@@ -24,7 +25,7 @@ from shardflow.source.model_code import without_private_code
 from shardflow.source.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
 from shardflow.source.pipeline_stages import check_stated_tp, count_stages, virtual_stages
 from shardflow.source.probing import list_or_probe
-from shardflow.source.sidecars import Description, describe, is_sidecar, read_settings_file, sidecar_folder
+from shardflow.source.sidecars import Description, Sidecar, describe, is_sidecar, read_settings_file, sidecar_folder
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
 from shardflow.storage.folder import File, Folder, Stat, is_hidden
 from shardflow.storage.locate import locate
@@ -34,7 +35,7 @@ from shardflow.wording import is_text, some
 _WEIGHTS_ONLY = "weights only: cannot resume training ({} not read)"
 _UNMERGED = (
     "transformers would apply the adapter in this folder, so the base alone is another model. To keep the "
-    "fine-tune, run peft's merge_and_unload() and convert what that saves"
+    "fine-tune, give the folder as --adapter too"
 )
 
 
@@ -46,6 +47,20 @@ class Surroundings:
     files: list[str]
     is_named: bool
     """The user named one of its files, and no manifest stands behind that."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A peft LoRA."""
+
+    url: str
+    config: File
+    settings: LoraSettings
+    weights: "Source | None"
+    may_be_inside: bool
+    """Its config was named, so weights inside the source come before those beside it."""
+    sidecars: dict[str, Sidecar]
+    """The tokenizer that it was trained with."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,17 @@ class Source:
     surroundings: Surroundings | None = None
     ignored: tuple[str, ...] = ()
     """Other weights in its folder."""
+    averaged: tuple["Source", ...] = ()
+    adapters: tuple[Adapter, ...] = ()
+
+    @property
+    def inputs(self) -> list["Source"]:
+        """The other checkpoints whose tensors are read."""
+        return [*self.averaged, *(each.weights for each in self.adapters if each.weights)]
+
+    @property
+    def all_files(self) -> list[File]:
+        return [file for each in (self, *self.inputs) for file in each.files]
 
     def owns(self, address: str, name: str, stat: Stat) -> bool:
         """A web address says nothing of the bucket behind it, so there a file is known by its ETag."""
@@ -106,7 +132,7 @@ class Source:
         self._check_unchanged()
 
     def _check_unchanged(self) -> None:
-        for file in self.files:
+        for file in self.all_files:
             file.check_unchanged()
 
 
@@ -195,7 +221,7 @@ def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
         warnings = check_stated_tp(source.url, recipe.source_tp, len(source.ranks), source.pp)
         source = replace(source, warnings=(*source.warnings, *warnings))
     source = _with_checksums(source, headers, found)
-    source = _with_neighbours(source, folder, scope, found)
+    source = _with_neighbours(source, folder, scope, found, bool(recipe.adapter))
     source = _with_description(source, scope, headers, found, recipe)
     own = [*(file.name for file in source.files), found.beside, manifest_name, scope.named_by]
     return replace(source, addresses={*source.addresses, *map(folder.address_of, filter(None, own))})
@@ -262,13 +288,14 @@ def _with_checksums(source: Source, headers: Headers, found: Found) -> Source:
     return replace(source, checksums=checksums, warnings=(*source.warnings, *warnings))
 
 
-def _with_neighbours(source: Source, folder: Folder, scope: _Scope, found: Found) -> Source:
+def _with_neighbours(source: Source, folder: Folder, scope: _Scope, found: Found, merges: bool) -> Source:
     """Other weights and training state lie in the folder too, and are not read."""
     files, read = list(scope.listing), {file.name for file in source.files}
     ignored = list(found.ignored)
     if not (scope.target or scope.inner):
         ignored += filter(is_pointer, files)
         ignored += [f"{name}/" for name in fsdp_folders(folder)] if any(map(is_trainer_state, files)) else []
+    ignored = [name for name in ignored if not (merges and PEFT.finds(name))]
     if ignored:
         warnings = [ignored_weights(ignored), *([_UNMERGED] if _has_an_adapter(files, ignored) else [])]
         source = replace(source, ignored=tuple(ignored), warnings=(*source.warnings, *warnings))

@@ -1,12 +1,15 @@
 """A source as results and manifests describe it."""
 
+from collections.abc import Iterable
+
 from shardflow.layouts.layout import Layout
-from shardflow.schema.manifest import SourceFile, SourceRecord
-from shardflow.source.fetch import Source
+from shardflow.models.configs import Config
+from shardflow.schema.manifest import InputRecord, SourceFile, SourceRecord
+from shardflow.source.fetch import Adapter, Source
+from shardflow.storage.folder import File
 
 
-def source_record(source: Source, layout: Layout) -> SourceRecord:
-    files = tuple(SourceFile(name=file.name, size=file.size, identity=file.identity) for file in source.files)
+def source_record(source: Source, layout: Layout, quantisation: Config | None = None) -> SourceRecord:
     return SourceRecord(
         url=source.url,
         format=source.format,
@@ -14,5 +17,21 @@ def source_record(source: Source, layout: Layout) -> SourceRecord:
         tp=len(source.ranks),
         pp=source.pp,
         ep=source.ep,
-        files=files,
+        files=_file_records(source.files),
+        quantisation=None if quantisation is None else dict(quantisation),
     )
+
+
+def input_records(averaged: Iterable[Source], adapters: Iterable[Adapter]) -> tuple[InputRecord, ...]:
+    return (
+        *(InputRecord(role="averaged", url=s.url, files=_file_records(s.files)) for s in averaged),
+        *(InputRecord(role="adapter", url=a.url, files=_file_records(files_of(a))) for a in adapters),
+    )
+
+
+def files_of(adapter: Adapter) -> list[File]:
+    return [adapter.config, *(adapter.weights.files if adapter.weights else ())]
+
+
+def _file_records(files: Iterable[File]) -> tuple[SourceFile, ...]:
+    return tuple(SourceFile(name=file.name, size=file.size, identity=file.identity) for file in files)

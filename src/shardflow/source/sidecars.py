@@ -11,7 +11,7 @@ from shardflow.formats import read_index
 from shardflow.layouts import LAYOUTS
 from shardflow.layouts.settings import Settings, SettingsFile
 from shardflow.models.built_in import hf_model
-from shardflow.models.configs import PARAMS, PRESETS, Config, cosmos_model, is_cosmos, parse_json
+from shardflow.models.configs import PARAMS, PRESETS, Config, as_json, cosmos_model, is_cosmos, parse_json
 from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.schema.recipe import Recipe
@@ -22,6 +22,8 @@ from shardflow.wording import either, some, suggestion
 
 CONFIG = "config.json"
 MODULES = "modules.json"
+MODELOPT_FILE = "hf_quant_config.json"
+QUANTISER_FILES = (MODELOPT_FILE, "quantize_config.json", "quant_config.json")
 USUAL_SIDECARS = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json",
     "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
@@ -74,6 +76,8 @@ class Description:
     """Those that an older release would have, where they are not the same."""
     family: Family | None = None
     """The table of the release that it is being verified against."""
+    quantiser_file: SettingsFile | None = None
+    """Where a quantiser has put its settings, if not in the config."""
 
 
 def is_sidecar(name: str) -> bool:
@@ -85,7 +89,7 @@ def sidecar_folder(folder: Folder, files: list[str], of_a_trainer: bool) -> tupl
     if of_a_trainer and CONFIG not in files:
         inner = folder.child(_TRAINERS_FOLDER)
         with contextlib.suppress(NotADirectoryError, PermissionError):
-            if CONFIG in (listed := _list_or_ask(inner)):
+            if CONFIG in (listed := list_or_ask(inner, CONFIG)):
                 return inner, listed
     return folder, files
 
@@ -116,14 +120,33 @@ def describe(
     if settings_files and not description.sidecars:
         description = replace(description, sidecars=_beside(folder, [f for f in files if f != CONFIG]))
     settings_files = settings_files | description.settings_files
-    return replace(description, settings_files=settings_files, is_embedder=MODULES in (*files, *unpublished))
+    own_files = (read_settings_file(folder.open(name)) for name in QUANTISER_FILES if name in files)
+    return replace(
+        description,
+        settings_files=settings_files,
+        is_embedder=MODULES in (*files, *unpublished),
+        quantiser_file=next(own_files, None),
+    )
 
 
-def _with_own_first(description: Description, beside: dict[str, Sidecar]) -> Description:
-    """A run's own tokenizer and template are the ones that it was trained with. --model fills the gaps, but
-    not with half a vocabulary, nor with a template that would hide the run's. Its config and code win."""
-    stated = description.sidecars
-    own = {name: file for name, file in beside.items() if name != CONFIG and not name.endswith(".py")}
+def with_config(description: Description, config: Config) -> Description:
+    """As if its config.json had said this."""
+    sidecars, model = dict(description.sidecars), description.model
+    if CONFIG in sidecars:
+        sidecars[CONFIG] = replace(sidecars[CONFIG], data=as_json(config))
+    if description.config and model == hf_model(description.config, description.origin):
+        model = hf_model(config, description.origin)
+    return replace(description, config=config, sidecars=sidecars, model=model)
+
+
+def tokenizer_files(folder: Folder, files: list[str]) -> dict[str, Sidecar]:
+    names = (name for name in sorted(files) if is_sidecar(name) and name not in (CONFIG, *QUANTISER_FILES))
+    return {name: _read(folder, name) for name in names}
+
+
+def own_first(own: dict[str, Sidecar], stated: dict[str, Sidecar]) -> dict[str, Sidecar]:
+    """A run's own tokenizer and template are the ones that it was trained with. The others fill the gaps, but
+    not with half a vocabulary, nor with a template that would hide the run's."""
     has_vocabulary = any(map(_VOCABULARY.fullmatch, own))
     inline = own.get("tokenizer_config.json")
     has_template = any(name in own for name in _TEMPLATES) or (inline and b'"chat_template"' in inline.data)
@@ -133,7 +156,14 @@ def _with_own_first(description: Description, beside: dict[str, Sidecar]) -> Des
             return not has_vocabulary
         return not (has_template and name in _TEMPLATES)
 
-    sidecars = {name: file for name, file in stated.items() if fills_a_gap(name)} | own
+    return {name: file for name, file in stated.items() if fills_a_gap(name)} | own
+
+
+def _with_own_first(description: Description, beside: dict[str, Sidecar]) -> Description:
+    """Only --model's config and code win."""
+    stated = description.sidecars
+    own = {name: file for name, file in beside.items() if name != CONFIG and not name.endswith(".py")}
+    sidecars = own_first(own, stated)
     if {name: file.data for name, file in sidecars.items()} == {
         name: file.data for name, file in stated.items()
     }:
@@ -147,7 +177,7 @@ def _with_own_first(description: Description, beside: dict[str, Sidecar]) -> Des
     )
 
 
-def _list_or_ask(folder: Folder) -> list[str]:
+def list_or_ask(folder: Folder, config: str) -> list[str]:
     def exists(name: str) -> bool:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             return folder.open(name) is not None
@@ -156,7 +186,7 @@ def _list_or_ask(folder: Folder) -> list[str]:
     try:
         return list(folder.files())
     except PermissionError:
-        return [CONFIG, *filter(exists, USUAL_SIDECARS)] if exists(CONFIG) else []
+        return [config, *filter(exists, USUAL_SIDECARS)] if exists(config) else []
 
 
 def _read(folder: Folder, name: str) -> Sidecar:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import numpy
 
-from shardflow.index.chunks import Chunked, Tensor
+from shardflow.index.chunks import Chunked
+from shardflow.index.tensors import Tensor
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
 from shardflow.storage.folder import File

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardflow.index.chunks import Chunked, stored_parts
+from shardflow.index.chunks import Chunked
+from shardflow.index.tensors import stored_parts
 from shardflow.index.entries import Rank
 from shardflow.layouts.table import Padding, Row
 from shardflow.mapping.keymap import Arrangement

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from shardflow.index.chunks import stored_parts
+from shardflow.index.tensors import stored_parts
 from shardflow.index.entries import Rank
 from shardflow.index.stored import Storage, Stored
 from shardflow.storage.checksum import Crc, Stretches, add_ranges, crc32, mismatch

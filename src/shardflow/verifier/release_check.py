@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from shardflow.errors import CorruptError, VerificationError
-from shardflow.index.chunks import locate_all
+from shardflow.index.tensors import locate_all
 from shardflow.mapping.keymap import KeyMap
 from shardflow.runtime.windows import Window
 from shardflow.runtime.workspace import Backend

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from shardflow.errors import RequestError
 from shardflow.formats import dcp_reader, read_index
-from shardflow.index.chunks import Chunked, Tensor, locate_all
+from shardflow.index.chunks import Chunked
+from shardflow.index.tensors import Tensor, locate_all
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Index, Rank, Unreadable, Value
 from shardflow.index.stored import Storage, Stored

@@ -10,7 +10,7 @@ import einops
 import numpy
 
 from shardflow.index.boxes import row_major
-from shardflow.index.chunks import Tensor
+from shardflow.index.tensors import Tensor
 from shardflow.index.stored import Stored
 from shardflow.planning.lazy import (
     Cast,

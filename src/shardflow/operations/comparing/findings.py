@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from shardflow.errors import RequestError
-from shardflow.index.chunks import locate_all
+from shardflow.index.tensors import locate_all
 from shardflow.operations.comparing.measures import Tolerance, is_number
 from shardflow.operations.comparing.mismatches import badness, tensor_mismatch, value_mismatch
 from shardflow.operations.comparing.operands import Operand, align

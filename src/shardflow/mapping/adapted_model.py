@@ -1,0 +1,116 @@
+"""Where an adapter changes the model itself: a grown vocabulary, a head of its own, and the tokenizer."""
+
+import contextlib
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from shardflow.errors import RequestError
+from shardflow.index.entries import Rank
+from shardflow.layouts.hf import HF
+from shardflow.mapping.adapter_keys import AdapterTensors
+from shardflow.mapping.identify import layout_of
+from shardflow.mapping.preparation import Prepared
+from shardflow.mapping.references import from_table, from_transformers
+from shardflow.mapping.unpacking import commonest_float
+from shardflow.models.configs import HF_FAMILIES, Config
+from shardflow.models.skeleton import Skeleton, UnknownModelError
+from shardflow.schema.recipe import Recipe
+from shardflow.source.sidecars import Description, own_first, with_config
+from shardflow.wording import some
+
+
+def skeleton_for(description: Description, rank: Rank) -> Skeleton | None:
+    """The model that the config describes, if anything can tell it."""
+    config, model = description.config, description.model
+    if config is None:
+        return None
+    if model and model.family in HF_FAMILIES:
+        return from_table(model, config, rank)
+    with contextlib.suppress(UnknownModelError):
+        return max(from_transformers(config), key=lambda each: sum(map(each.has, rank)))
+    return None
+
+
+def adapted(prepared: Prepared, adapters: Sequence[AdapterTensors], recipe: Recipe) -> Prepared:
+    for number, tensors in enumerate(adapters):
+        prepared = _with_tokenizer(prepared, tensors)
+        source, ranks = prepared.source, prepared.remapped.ranks
+        if not tensors.saved or (skeleton := skeleton_for(source.description, ranks[0])) is None:
+            continue
+        is_whole = len(ranks) == 1 and layout_of(source, ranks, recipe) is HF
+        if tie := _broken_tie(skeleton, tensors):
+            if number or not is_whole:
+                advice = "Convert to one rank of hf first, and then merge it by itself."
+                raise RequestError(f"{tensors.adapter.url} unties {some(sorted(tie))}", advice=advice)
+            prepared = _untied(prepared, skeleton, tie)
+            skeleton = replace(skeleton, ties=[each for each in skeleton.ties if not each & tie])
+        if is_whole:
+            prepared = _reshaped(prepared, skeleton, tensors)
+    return prepared
+
+
+def _with_tokenizer(prepared: Prepared, tensors: AdapterTensors) -> Prepared:
+    description, adapter = prepared.source.description, tensors.adapter
+    if description.config is None:
+        return prepared
+    sidecars = own_first(adapter.sidecars, description.sidecars)
+    replaced = [
+        name for name, file in description.sidecars.items() if name not in sidecars or sidecars[name].data != file.data
+    ]
+    warnings = [f"the files of {adapter.url} are published in place of {some(replaced)}"] if replaced else []
+    source = replace(prepared.source, description=replace(description, sidecars=sidecars))
+    return replace(prepared, source=source, warnings=(*prepared.warnings, *warnings))
+
+
+def _broken_tie(skeleton: Skeleton, tensors: AdapterTensors) -> Set[str]:
+    """peft trains a copy of each of `modules_to_save`, and that is tied to nothing."""
+    settings = tensors.adapter.settings
+    copies = {skeleton.own_name(key) for key in tensors.saved if settings.trains_a_copy_of(key.rpartition(".")[0])}
+    broken = () if settings.ensure_weight_tying else (tie for tie in skeleton.ties if tie & copies)
+    return frozenset(key for tie in broken for key in tie)
+
+
+def _untied(prepared: Prepared, skeleton: Skeleton, tie: Set[str]) -> Prepared:
+    keys, (rank,) = prepared.remapped, prepared.remapped.ranks
+    held = {skeleton.own_name(key): key for key in rank if skeleton.own_name(key) in tie}
+    if original := next(iter(held.values()), None):
+        added = sorted(tie - held.keys())
+        ranks = [rank | dict.fromkeys(added, rank[original])]
+        keys = replace(keys, ranks=ranks, origins=keys.origins | dict.fromkeys(added, keys.origins[original]))
+    return _with_setting(replace(prepared, remapped=keys), "tie_word_embeddings", False)
+
+
+def _reshaped(prepared: Prepared, skeleton: Skeleton, tensors: AdapterTensors) -> Prepared:
+    """The adapter's tensor stands in the source where that has none, or one with another number of rows."""
+    rank, origins = dict(prepared.remapped.ranks[0]), dict(prepared.remapped.origins)
+    dtypes, held = dict(prepared.dtypes), {skeleton.own_name(key): key for key in rank}
+    vocabulary = stated = _text_config(prepared.source.description.config or {}).get("vocab_size")
+    for key, saved in tensors.saved.items():
+        name, tensor = skeleton.own_name(key), saved.tensor
+        tie = next((tie for tie in skeleton.ties if name in tie), {name})
+        olds = [held[each] for each in sorted(tie) if each in held]
+        if not olds and skeleton.has(key):
+            dtypes[tensor] = commonest_float(rank) if tensor.dtype.castable else tensor.dtype
+            rank[name], origins[name], held[name] = tensor, saved.origin, name
+        for old in olds:
+            shape = rank[old].shape
+            if shape != tensor.shape and shape[:1] == (stated,) and shape[1:] == tensor.shape[1:]:
+                dtypes[tensor] = dtypes.get(rank[old], rank[old].dtype)
+                rank[old], vocabulary = tensor, tensor.shape[0]
+    prepared = replace(prepared, remapped=replace(prepared.remapped, ranks=[rank], origins=origins), dtypes=dtypes)
+    return prepared if vocabulary == stated else _with_setting(prepared, "vocab_size", vocabulary)
+
+
+def _text_config(config: Config) -> Config:
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) else config
+
+
+def _with_setting(prepared: Prepared, name: str, value: object) -> Prepared:
+    description = prepared.source.description
+    config = dict(description.config or {})
+    if (inner := _text_config(config)) is not config:
+        config["text_config"] = {**inner, name: value}
+    if inner is config or name in config or name == "tie_word_embeddings":
+        config[name] = value
+    return replace(prepared, source=replace(prepared.source, description=with_config(description, config)))
