@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardflow.operations.inspection import inspect_source
@@ -53,10 +54,20 @@ def verify(
     memory: int | str = "512MiB",
     source_option: dict[str, Any] | None = None,
     dest_option: dict[str, Any] | None = None,
+    average_with: Url | Sequence[Url] | None = None,
+    adapter: Url | Sequence[Url] | None = None,
 ) -> Verification:
-    """Check a release's checksums and, given its source, every byte. A fault raises VerificationError."""
+    """Check a release's checksums and, given its source, every byte. A fault raises VerificationError.
+
+    Its other inputs are read where they were. `average_with` and `adapter` say where they have moved to."""
     request = Recipe(
-        source=release, device=device, memory=memory, source_option=source_option, dest_option=dest_option
+        source=release,
+        device=device,
+        memory=memory,
+        source_option=source_option,
+        dest_option=dest_option,
+        average_with=average_with,
+        adapter=adapter,
     )
     return verify_release(request, None if against is None else os.fspath(against), Silent())
 

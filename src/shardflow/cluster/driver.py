@@ -159,9 +159,14 @@ class Driver:
 def _portable(recipe: Recipe) -> Recipe:
     """With paths that mean the same in any working directory, and without what stays with this machine."""
     named = {"model": set(PRESETS), "layout": set(LAYOUTS), "source_layout": set(LAYOUTS)}
-    paths = {
-        name: os.path.join(os.getcwd(), os.path.expanduser(url))
+    paths: dict[str, object] = {
+        name: _absolute(url)
         for name in ("source", "dest", "staging", *named)
-        if (url := getattr(recipe, name)) and scheme(url) is None and url.lower() not in named.get(name, ())
+        if (url := getattr(recipe, name)) and url.lower() not in named.get(name, ())
     }
+    paths |= {name: tuple(map(_absolute, getattr(recipe, name))) for name in ("average_with", "adapter")}
     return recipe.model_copy(update=paths | {"companion": (), "cluster": None, "device": "cpu"})
+
+
+def _absolute(url: str) -> str:
+    return url if scheme(url) else os.path.join(os.getcwd(), os.path.expanduser(url))

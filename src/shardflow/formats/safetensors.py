@@ -9,7 +9,7 @@ from shardflow.formats.blueprint import Blueprint, Contents, Payload
 from shardflow.formats.limits import MAX_KEYS
 from shardflow.formats.metadata import Metadata
 from shardflow.formats.pickles import counts
-from shardflow.index.boxes import nbytes, Shape, is_possible, row_major
+from shardflow.index.boxes import Shape, is_possible, nbytes, row_major
 from shardflow.index.dtypes import DTYPES, DType
 from shardflow.index.entries import Index
 from shardflow.index.stored import Stored

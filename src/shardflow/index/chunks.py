@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardflow.index.boxes import Box, Shape, extent, moved, nbytes, overlap, slices_in, whole, with_axis

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from shardflow.index.boxes import Box, Shape
-from shardflow.index.tensors import OnDisk, Tensor
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import OnDisk, Tensor
 
 Path = tuple[str, ...]
 """An entry's keys through nested containers."""

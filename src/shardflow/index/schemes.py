@@ -47,6 +47,10 @@ class Slot:
         return self.role in ("shape", "order")
 
     @property
+    def bears_on_values(self) -> bool:
+        return self.role not in ("shape", "order", "activations")
+
+    @property
     def is_scalar(self) -> bool:
         """It has one value for each matrix."""
         return self.grain == (WHOLE, WHOLE)

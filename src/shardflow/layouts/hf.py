@@ -3,7 +3,15 @@
 from collections.abc import Collection
 
 from shardflow.layouts import plain
-from shardflow.layouts.layout import DetectionHints, ExtraKeys, Layout, QuantisedSupport, Release, Table, Variants
+from shardflow.layouts.layout import (
+    DetectionHints,
+    ExtraKeys,
+    Layout,
+    QuantisedSupport,
+    Release,
+    Table,
+    Variants,
+)
 from shardflow.layouts.names import PRETRAINED
 from shardflow.layouts.settings import Sidecars
 from shardflow.layouts.table import COPY, Form, Options

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardflow.index.dtypes import DType
-from shardflow.index.schemes import Scheme
 from shardflow.index.entries import Rank
+from shardflow.index.schemes import Scheme
 from shardflow.layouts.declaration import Declaration, Rule
 from shardflow.layouts.names import Naming
 from shardflow.layouts.resolution import Resolved, layout_file, resolve

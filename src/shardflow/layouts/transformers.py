@@ -41,7 +41,7 @@ TRANSFORMERS = Layout(
     table=replace(HF.table, head_is_optional=False, derived=lambda family: family.live, has_ep=True),
     sidecars=HF.sidecars,
     quantised=QuantisedSupport(
-        doubt="each rank dequantises to what transformers holds of the plain model. That transformers' quantised "
-        "modules load these ranks is not proven"
+        doubt="each rank dequantises to what transformers holds of the plain model. That transformers' "
+        "quantised modules load these ranks is not proven"
     ),
 )

@@ -8,13 +8,22 @@ from dataclasses import replace
 
 from shardflow.index.dtypes import DType
 from shardflow.index.schemes import Scheme
-from shardflow.wording import either
-from shardflow.layouts.layout import QuantisedSupport, Detection, DetectionHints, Layout, Release, Table, Variants, spread
+from shardflow.layouts.layout import (
+    Detection,
+    DetectionHints,
+    Layout,
+    QuantisedSupport,
+    Release,
+    Table,
+    Variants,
+    spread,
+)
 from shardflow.layouts.names import Naming
 from shardflow.layouts.settings import SidecarFiles, Sidecars
 from shardflow.layouts.table import Constant, Form
 from shardflow.models.configs import Config
 from shardflow.models.model import Model
+from shardflow.wording import either
 
 _PART = r"-part-(?P<part>[0-9]{1,6})\.safetensors"
 _RANK = re.compile(r"model-rank-(?P<rank>[0-9]{1,6})" + _PART)
@@ -88,7 +97,9 @@ def _unset_scales(usual: Sequence[Constant], dtype: DType) -> list[Constant]:
 
 def _quantised_objection(scheme: Scheme, model: Model | None) -> str:
     if not scheme.is_block_fp8 or scheme.block != (128, 128):
-        return f"vllm holds only block FP8 (128x128) with dynamic activations, not {scheme.name} as it is here"
+        return (
+            f"vllm holds only block FP8 (128x128) with dynamic activations, not {scheme.name} as it is here"
+        )
     if model and model.family not in _FP8_FAMILIES:
         return f"vllm holds block FP8 only for {either(_FP8_FAMILIES)}"
     return ""

@@ -55,7 +55,9 @@ def _with_tokenizer(prepared: Prepared, tensors: AdapterTensors) -> Prepared:
         return prepared
     sidecars = own_first(adapter.sidecars, description.sidecars)
     replaced = [
-        name for name, file in description.sidecars.items() if name not in sidecars or sidecars[name].data != file.data
+        name
+        for name, file in description.sidecars.items()
+        if name not in sidecars or sidecars[name].data != file.data
     ]
     warnings = [f"the files of {adapter.url} are published in place of {some(replaced)}"] if replaced else []
     source = replace(prepared.source, description=replace(description, sidecars=sidecars))
@@ -65,7 +67,9 @@ def _with_tokenizer(prepared: Prepared, tensors: AdapterTensors) -> Prepared:
 def _broken_tie(skeleton: Skeleton, tensors: AdapterTensors) -> Set[str]:
     """peft trains a copy of each of `modules_to_save`, and that is tied to nothing."""
     settings = tensors.adapter.settings
-    copies = {skeleton.own_name(key) for key in tensors.saved if settings.trains_a_copy_of(key.rpartition(".")[0])}
+    copies = {
+        skeleton.own_name(key) for key in tensors.saved if settings.trains_a_copy_of(key.rpartition(".")[0])
+    }
     broken = () if settings.ensure_weight_tying else (tie for tie in skeleton.ties if tie & copies)
     return frozenset(key for tie in broken for key in tie)
 
@@ -97,7 +101,9 @@ def _reshaped(prepared: Prepared, skeleton: Skeleton, tensors: AdapterTensors) -
             if shape != tensor.shape and shape[:1] == (stated,) and shape[1:] == tensor.shape[1:]:
                 dtypes[tensor] = dtypes.get(rank[old], rank[old].dtype)
                 rank[old], vocabulary = tensor, tensor.shape[0]
-    prepared = replace(prepared, remapped=replace(prepared.remapped, ranks=[rank], origins=origins), dtypes=dtypes)
+    prepared = replace(
+        prepared, remapped=replace(prepared.remapped, ranks=[rank], origins=origins), dtypes=dtypes
+    )
     return prepared if vocabulary == stated else _with_setting(prepared, "vocab_size", vocabulary)
 
 

@@ -22,7 +22,9 @@ _ROLES = {
     "lora_magnitude_vector": "magnitudes",
     "lora_magnitude_vector.weight": "magnitudes",
 }
-_LORA = re.compile(r"(?P<module>.+?)\.(?P<layer>lora_\w+)(\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<end>\.weight|\.bias)?")
+_LORA = re.compile(
+    r"(?P<module>.+?)\.(?P<layer>lora_\w+)(\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<end>\.weight|\.bias)?"
+)
 _NAMED_COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?P<name>[^.]+)\.(?P<end>.+)")
 """A model's state dict has the adapter's name in these two. An adapter's file has not."""
 _WRAPPERS = ("base_layer", "original_module", "modules_to_save")
@@ -54,7 +56,9 @@ def take_adapters(source: Source, remapped: Remapped) -> tuple[Remapped, list[Ad
             remapped, tensors = _from_inside(source, remapped, adapter)
         elif has_one_inside:
             advice = f"To merge those inside, name the config alone: --adapter {adapter.config.url}"
-            raise RequestError(f"{source.url} has adapters inside, and {adapter.url} has its own", advice=advice)
+            raise RequestError(
+                f"{source.url} has adapters inside, and {adapter.url} has its own", advice=advice
+            )
         elif adapter.weights is None:
             raise RequestError(
                 f"{adapter.url} has no adapter_model.safetensors beside its {ADAPTER_CONFIG}, "
@@ -100,7 +104,9 @@ def _sorted(adapter: Adapter, keys: Remapped) -> AdapterTensors:
         if match and match.re is _LORA:
             module, role = match["module"], _ROLES.get(match["layer"] + (match["end"] or ""))
             if role is None or not tensor.dtype.castable:
-                problems.append((held.origin, f"shardflow does not know what this {tensor.dtype} tensor does"))
+                problems.append(
+                    (held.origin, f"shardflow does not know what this {tensor.dtype} tensor does")
+                )
             else:
                 found.updates[_plain_key(module), module.split(".").count("base_layer")][role] = held
             continue
@@ -112,7 +118,9 @@ def _sorted(adapter: Adapter, keys: Remapped) -> AdapterTensors:
         found.saved[name] = held
     if len(several := sorted(filter(None, names))) > 1:
         advice = f"Leave out all but one, as with --drop '*.{several[-1]}.*'."
-        raise RequestError(f"the checkpoint has several adapters, and could mean {either(several)}", advice=advice)
+        raise RequestError(
+            f"the checkpoint has several adapters, and could mean {either(several)}", advice=advice
+        )
     if problems:
         raise RequestError(f"cannot merge the adapter {adapter.url}", problems)
     return found

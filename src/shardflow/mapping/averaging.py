@@ -43,7 +43,11 @@ def averaged(mapped: MappedSource, others: Sequence[Prepared], recipe: Recipe) -
             formulas[part] = Sum(tuple(zip(shares, reads, strict=True))) if is_float else Agreed(reads)
     steps = (*mapped.computation.steps, f"averaged with {count(len(others), 'other checkpoint')}")
     computation = replace(mapped.computation, operands=tuple(operands), formulas=formulas, steps=steps)
-    warnings = [f"{other.source.url}: {text}" for other, side in zip(others, sides, strict=True) for text in side.warnings]
+    warnings = [
+        f"{other.source.url}: {text}"
+        for other, side in zip(others, sides, strict=True)
+        for text in side.warnings
+    ]
     return replace(mapped, computation=computation, warnings=[*mapped.warnings, *warnings])
 
 
@@ -83,7 +87,11 @@ def _of_models(ours: MappedSource, theirs: MappedSource) -> Iterator[str]:
             yield f"the rotary version: {other.model.rope or 'v2'}, against {own.model.rope or 'v2'}"
     elif own.model or other.model:
         yield f"a table holds for only one of the two. {own.obstacle or other.obstacle}".strip()
-    elif own.layout is not other.layout and not own.family and {own.layout.name, other.layout.name} != {HF.name, PLAIN.name}:
+    elif (
+        own.layout is not other.layout
+        and not own.family
+        and {own.layout.name, other.layout.name} != {HF.name, PLAIN.name}
+    ):
         yield f"without a table, {other.layout.name} cannot be matched with {own.layout.name}"
 
 
@@ -100,7 +108,10 @@ def _settings(config: Config) -> dict[str, object]:
 
 def _of_tensors(ours: MappedSource, theirs: MappedSource) -> Iterator[Problem]:
     own, other = ours.arrangement.weights, theirs.arrangement.weights
-    for side, lacking, fault in ((ours, other, "only the source has it"), (theirs, own, "the source lacks it")):
+    for side, lacking, fault in (
+        (ours, other, "only the source has it"),
+        (theirs, own, "the source lacks it"),
+    ):
         passed_over = _unlearned(side)
         for row in side.arrangement.rows:
             if any(part not in lacking and part not in passed_over for part in row.parts):

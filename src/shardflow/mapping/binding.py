@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_adapter, matches
+from shardflow.index.tensors import Tensor
 from shardflow.layouts.layout import Layout, Selection
 from shardflow.layouts.resolution import Resolved
 from shardflow.layouts.table import Row
@@ -16,7 +16,7 @@ from shardflow.mapping.fit import Fit, not_checked
 from shardflow.mapping.geometry import key_pattern
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.key_rules import Reason
-from shardflow.mapping.keymap import Arrangement, Computation, Weight
+from shardflow.mapping.keymap import Arrangement, Computation, Module, Weight
 from shardflow.mapping.loose_keys import LooseKeys
 from shardflow.mapping.remap import Remapped, unlike_ranks
 from shardflow.mapping.rows import Entry
@@ -51,6 +51,8 @@ class MappedSource:
     computation: Computation = field(default_factory=Computation)
     absorbed: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)
     """The tensors that go into others, such as scales: by name, the canonical tensors and how."""
+    modules: tuple[Module, ...] = ()
+    """Only for --quantize."""
 
 
 def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe) -> MappedSource:
@@ -85,7 +87,9 @@ def bind(source: Source, identity: Identity, remapped: Remapped, recipe: Recipe)
 
     adapters = [key for key in loose.unknown if is_adapter(key) or ".base_layer." in key]
     if layout.table.has_file:
-        problems += [(key, "part of a LoRA adapter; to merge it, give its config with --adapter") for key in adapters]
+        problems += [
+            (key, "part of a LoRA adapter; to merge it, give its config with --adapter") for key in adapters
+        ]
     elif adapters:
         warnings.append(f"LoRA adapters are carried over, not merged into the weights: {some(adapters, 2)}")
     faulty, unknown = frozenset(filter(faults.get, faults)), tuple(loose.unknown)

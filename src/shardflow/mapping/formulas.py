@@ -71,6 +71,7 @@ class Quantised:
 
 
 Formula = Read | Agreed | Sum | Rescaled | Scales | Quantised
+LARGEST_E4M3 = 448.0
 
 
 def reads_of(formula: Formula) -> Iterator[Read]:

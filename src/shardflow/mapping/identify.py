@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from shardflow.errors import RequestError
 from shardflow.index.boxes import Shape
-from shardflow.index.tensors import is_chunked
 from shardflow.index.entries import Rank
-from shardflow.index.key_names import is_quantised_part
+from shardflow.index.tensors import is_chunked
 from shardflow.layouts.hf import HF
 from shardflow.layouts.layout import DetectionHints, Layout, OwnRules
 from shardflow.layouts.plain import PLAIN
@@ -33,7 +32,6 @@ from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.sidecars import Description
-from shardflow.wording import some
 
 
 def plain_form(source: Source, ranks: list[Rank]) -> Form:
@@ -43,7 +41,9 @@ def plain_form(source: Source, ranks: list[Rank]) -> Form:
 
 def _hints(source: Source, ranks: list[Rank]) -> DetectionHints:
     form, model = plain_form(source, ranks), source.description.model
-    return DetectionHints(ranks[0], source.files[0].name, form.tp, form.chunked, model.family if model else None)
+    return DetectionHints(
+        ranks[0], source.files[0].name, form.tp, form.chunked, model.family if model else None
+    )
 
 
 def layout_of(source: Source, ranks: list[Rank], recipe: Recipe) -> Layout:

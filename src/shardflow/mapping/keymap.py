@@ -10,9 +10,9 @@ from shardflow.index.boxes import Shape
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Rank
 from shardflow.index.tensors import OnDisk
-from shardflow.mapping.formulas import Formula
 from shardflow.layouts.layout import Layout
 from shardflow.layouts.table import Constant, Form, Row
+from shardflow.mapping.formulas import Formula
 from shardflow.models.model import Axis
 from shardflow.schema.recipe import Replicas
 
@@ -115,12 +115,23 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
+class Module:
+    """One of transformers', with the canonical tensors of its weight."""
+
+    name: str
+    parts: frozenset[str]
+    is_linear: bool
+    """In a layer of the language model, and no router."""
+
+
+@dataclass(frozen=True)
 class Operand:
     """A checkpoint or an adapter that formulas read."""
 
     url: str
     ranks: list[Rank]
     arrangement: Arrangement
+    is_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,11 @@ class KeyMap:
     target: Arrangement
     replicas: Replicas
     computation: Computation = field(default_factory=Computation)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """As formulas number them."""
+        return Operand("the source", self.ranks, self.source), *self.computation.operands
 
     @property
     def computes(self) -> bool:

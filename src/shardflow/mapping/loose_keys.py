@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import looks_fused, matches
+from shardflow.index.tensors import Tensor
 from shardflow.layouts.declaration import Rule
 from shardflow.layouts.table import COPY, Padding
 from shardflow.mapping.identity import Identity

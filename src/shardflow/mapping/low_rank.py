@@ -22,7 +22,9 @@ def low_rank(
     if lacking := [role for role in pair if role not in held]:
         return f"its matrix {lacking[0]} is missing"
     if ("magnitudes" in held) != bool(settings.use_dora):
-        return f"use_dora is {bool(settings.use_dora)}, but it has {'no ' * bool(settings.use_dora)}magnitudes"
+        return (
+            f"use_dora is {bool(settings.use_dora)}, but it has {'no ' * bool(settings.use_dora)}magnitudes"
+        )
     b, a = (held[role].tensor for role in pair)
     if len(a.shape) != 2 or len(b.shape) != 2 or len(shape) not in (2, 3):
         return "only matrices are merged, and no convolutions"

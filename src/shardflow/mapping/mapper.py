@@ -4,18 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from shardflow.errors import refusal
-from shardflow.mapping.adapted_model import adapted
-from shardflow.mapping.adapter_keys import take_adapters
-from shardflow.mapping.averaging import averaged
-from shardflow.mapping.merging import merged
-from shardflow.mapping.preparation import Prepared, prepare
-from shardflow.mapping.table_use import is_a_consumers
+from shardflow.errors import RequestError, refusal
 from shardflow.formats import DCP
 from shardflow.layouts.hf import HF
 from shardflow.layouts.plain import PLAIN
 from shardflow.layouts.table import Form
 from shardflow.layouts.transformers import TRANSFORMERS
+from shardflow.mapping.adapted_model import adapted
+from shardflow.mapping.adapter_keys import take_adapters
+from shardflow.mapping.averaging import averaged
 from shardflow.mapping.binding import MappedSource, bind
 from shardflow.mapping.config_check import check_config
 from shardflow.mapping.derivation import family_of
@@ -23,14 +20,17 @@ from shardflow.mapping.family_tables import family_table
 from shardflow.mapping.identify import identify, layout_of
 from shardflow.mapping.identity import Identity
 from shardflow.mapping.key_rules import KeptNames
+from shardflow.mapping.linear_layers import modules_of
+from shardflow.mapping.merging import merged
+from shardflow.mapping.preparation import Prepared, prepare
 from shardflow.mapping.references import kept_names, skips_the_check
 from shardflow.mapping.remap import Remapped, remap_keys
+from shardflow.mapping.table_use import is_a_consumers
 from shardflow.models.configs import HF_FAMILIES, Config, has_other_head, has_own_code
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.wording import some
-
 
 _Need = Literal["nothing", "built-in", "derived"]
 """The kind of table by which other tensors are matched with the source's."""
@@ -47,16 +47,24 @@ def map_unchecked(source: Source, recipe: Recipe, kept: KeptNames) -> MappedSour
 
 
 def _map(source: Source, recipe: Recipe, kept: KeptNames, binder: _Binder) -> MappedSource:
+    if recipe.has_formulas and recipe.replicas == "mean":
+        advice = "Merge the ranks with it first, or give --replicas first."
+        raise RequestError("--replicas mean cannot be combined with computing new values", advice=advice)
     remapped, adapters = take_adapters(source, remap_keys(source.url, source.ranks, recipe, kept=kept))
     own = prepare(source, remapped, recipe)
     others = [_prepared_alike(other, source, recipe, kept) for other in source.averaged]
-    if recipe.dequantize and not any(each.quantisation and each.quantisation.origins for each in (own, *others)):
+    if recipe.dequantize and not any(
+        each.quantisation and each.quantisation.origins for each in (own, *others)
+    ):
         own = replace(own, warnings=("--dequantize has no effect: no matrix is quantised",))
     own, *others = (adapted(each, adapters, recipe) for each in (own, *others))
     mapped = own.finish(binder(own.source, own.remapped, recipe, _need(own, others, recipe)))
     if (others or adapters) and (mapped.problems or mapped.fit.objections):  # the cause of any further ones
-        raise refusal(f"cannot convert {source.url}", mapped.fit.objections, mapped.problems, [mapped.fit.advice])
-    return merged(averaged(mapped, others, recipe), adapters)
+        raise refusal(
+            f"cannot convert {source.url}", mapped.fit.objections, mapped.problems, [mapped.fit.advice]
+        )
+    mapped = merged(averaged(mapped, others, recipe), adapters)
+    return replace(mapped, modules=modules_of(mapped)) if recipe.quantize else mapped
 
 
 def _prepared_alike(other: Source, source: Source, recipe: Recipe, kept: KeptNames) -> Prepared:
@@ -69,14 +77,14 @@ def _prepared_alike(other: Source, source: Source, recipe: Recipe, kept: KeptNam
 
 def _need(own: Prepared, others: list[Prepared], recipe: Recipe) -> _Need:
     if not (recipe.adapter or others):
-        return "nothing"
+        return "derived" if recipe.quantize else "nothing"
     sides = [own, *others]
     layouts = [layout_of(each.source, each.remapped.ranks, recipe) for each in sides]
     if any(map(is_a_consumers, layouts)):
         return "built-in"
     shapes = [{key: tensor.shape for key, tensor in each.remapped.ranks[0].items()} for each in sides]
     are_alike = all(each == shapes[0] for each in shapes) and TRANSFORMERS not in layouts
-    return "nothing" if are_alike and not recipe.adapter else "derived"
+    return "nothing" if are_alike and not (recipe.adapter or recipe.quantize) else "derived"
 
 
 def _bind_unchecked(source: Source, remapped: Remapped, recipe: Recipe, need: _Need) -> MappedSource:

@@ -17,7 +17,7 @@ from shardflow.wording import Problem, either
 
 
 def with_matrices(rank: Rank, schemes: Sequence[Scheme], problems: list[Problem]) -> Rank:
-    """Each quantised matrix under its plain key, in the place of its values, and without its other tensors."""
+    """Each quantised matrix under its plain key, in its values' place, and without its other tensors."""
     matrices: dict[str, tuple[str, Tensor]] = {}
     claimed: set[str] = set()
     for key in rank:
@@ -33,7 +33,10 @@ def with_matrices(rank: Rank, schemes: Sequence[Scheme], problems: list[Problem]
             claimed.update(slot.key_for(name) for name, scheme, _ in readings for slot in scheme.slots)
     modules = {name.removesuffix("weight") for name, _ in matrices.values()}
     problems += [
-        (key, f"{tensor.dtype} {list(tensor.shape)} has no meaning in {either(each.name for each in schemes)}")
+        (
+            key,
+            f"{tensor.dtype} {list(tensor.shape)} has no meaning in {either(each.name for each in schemes)}",
+        )
         for key, tensor in rank.items()
         if key not in claimed and _is_stray(key, tensor, modules)
     ]
@@ -51,7 +54,7 @@ def _is_stray(key: str, tensor: Tensor, modules: Set[str]) -> bool:
 def _readings(
     rank: Rank, key: str, schemes: Sequence[Scheme]
 ) -> Iterator[tuple[str, Scheme, Dequantised | str]]:
-    """For each scheme whose values the key may hold: the matrix's key, and the matrix or why there is none."""
+    """For each scheme whose values the key may hold: the matrix's key, and the matrix or why not."""
     for scheme in schemes:
         values, scales, *_ = scheme.slots
         name = values.matrix_of(key) if rank[key].dtype.name in values.dtypes else None
@@ -106,7 +109,9 @@ def _expected_shapes(slot: Slot, stored: Shape, groups: Shape) -> list[Shape]:
     if slot.is_scalar:
         halves = [(2 * math.prod(leading),)] if leading and rows % 2 == 0 else []
         return [(*outer, *inner) for outer in (leading, (), *halves) for inner in ((), (1,))]
-    sides = [1 if grain == WHOLE else -(-n // grain) for n, grain in zip(stored[-2:], slot.grain, strict=True)]
+    sides = [
+        1 if grain == WHOLE else -(-n // grain) for n, grain in zip(stored[-2:], slot.grain, strict=True)
+    ]
     if groups and slot.grain[0] == WHOLE:
         sides[0] = max(groups[0], 1)
     return [(*leading, *sides, *([slot.inner] if slot.inner else []))]

@@ -13,10 +13,10 @@ from shardflow.layouts.table import Form, Row
 from shardflow.mapping.adapted_model import skeleton_for
 from shardflow.mapping.adapter_keys import AdapterTensors, Held
 from shardflow.mapping.binding import MappedSource
-from shardflow.mapping.family_tables import family_table
 from shardflow.mapping.formulas import Formula, Read, Rescaled, Statistic, Sum
 from shardflow.mapping.keymap import Arrangement, Operand, Weight
 from shardflow.mapping.low_rank import low_rank
+from shardflow.mapping.model_keys import transformers_rows
 from shardflow.mapping.tabulation import table
 from shardflow.models.configs import HF_FAMILIES
 from shardflow.models.skeleton import Kind, Skeleton
@@ -28,7 +28,7 @@ def merged(mapped: MappedSource, adapters: Sequence[AdapterTensors]) -> MappedSo
     if not adapters:
         return mapped
     rows: dict[str, Row] = {}
-    for row in _rows_by_any_name(mapped):
+    for row in (*transformers_rows(mapped), *_own_rows(mapped)):
         if all(part in mapped.arrangement.weights for part in row.parts):
             rows.setdefault(row.key, row)
     model, skeleton = mapped.identity.model, None
@@ -40,27 +40,24 @@ def merged(mapped: MappedSource, adapters: Sequence[AdapterTensors]) -> MappedSo
     return replace(mapped, computation=replace(mapped.computation, steps=steps))
 
 
-def _rows_by_any_name(mapped: MappedSource) -> Iterator[Row]:
-    """Whole tensors. peft uses live names, and an older adapter those that are now on a disk."""
-    identity, model = mapped.identity, mapped.identity.model
-    if family := identity.family:
-        yield from (row for row, _ in family_table(family, (*family.live, *family.saved, *family.read), Form()))
-    if model and HF.holds(model.family):
-        spellings = HF.resolve(model, Form()).spellings
-        for choice in range(max((len(texts) for _, texts in spellings), default=1)):
-            names = {name: texts[min(choice, len(texts) - 1)] for name, texts in spellings}
-            for options in (names | {"experts": "stacked"}, names) if model.experts else (names,):
-                yield from (row for row, _ in table(HF, model, Form(options=options)))
+def _own_rows(mapped: MappedSource) -> Iterator[Row]:
+    """Whole tensors, for an adapter that was trained on the source's own names."""
+    identity = mapped.identity
     if identity.layout is not HF:
-        yield from (row for row, _ in table(identity.layout, model, Form(options=identity.form.options)))
-    yield from (replace(row, padding=None, length=None) for row in mapped.arrangement.rows if row.is_extra)
+        yield from (
+            row for row, _ in table(identity.layout, identity.model, Form(options=identity.form.options))
+        )
 
 
 class _Merge:
     """Of one adapter."""
 
     def __init__(
-        self, mapped: MappedSource, tensors: AdapterTensors, rows: Mapping[str, Row], skeleton: Skeleton | None
+        self,
+        mapped: MappedSource,
+        tensors: AdapterTensors,
+        rows: Mapping[str, Row],
+        skeleton: Skeleton | None,
     ) -> None:
         self._mapped, self._tensors, self._rows, self._skeleton = mapped, tensors, rows, skeleton
         self._settings, self._base = tensors.adapter.settings, replace(mapped.arrangement, form=Form())
@@ -78,17 +75,19 @@ class _Merge:
     def run(self) -> MappedSource:
         for key, held in self._tensors.saved.items():
             self._replace(key, held)
-        for key, name, held in self._targets():
-            self._update(key, name, held)
+        for target in self._targets():
+            self._update(*target)
         self._problems += [*self._unclear_squares(), *self._unclear_ties()]
         url, mapped = self._tensors.adapter.url, self._mapped
         if self._problems or not self._rank:
-            advice = "Is it an adapter of this model? For another head, give that model's config with --model."
+            advice = (
+                "Is it an adapter of this model? For another head, give that model's config with --model."
+            )
             raise RequestError(f"cannot merge the adapter {url}", self._problems or ["it is empty"], advice)
         own = Arrangement(HF, Form(), tuple(self._own_rows), self._weights)
         computation = replace(
             mapped.computation,
-            operands=(*mapped.computation.operands, Operand(url, [self._rank], own)),
+            operands=(*mapped.computation.operands, Operand(url, [self._rank], own, is_adapter=True)),
             formulas=self._formulas,
             with_products=self._with_products,
         )
@@ -129,7 +128,9 @@ class _Merge:
         peft wraps a module once for each of its targeted parameters in turn, and leaves their names out."""
         parameters: dict[str, list[str]] = defaultdict(list)
         if self._settings.target_parameters:
-            for key in filter(self._settings.targets_parameter, self._skeleton.shapes if self._skeleton else self._rows):
+            for key in filter(
+                self._settings.targets_parameter, self._skeleton.shapes if self._skeleton else self._rows
+            ):
                 parameters[key.rpartition(".")[0]].append(key)
         depths: dict[str, list[int]] = defaultdict(list)
         for module, depth in self._tensors.updates:
@@ -153,7 +154,9 @@ class _Merge:
             is_transposed = bool(self._settings.fan_in_fan_out)
         update = low_rank(held, name, self._base.stored_shape(row), self._settings, is_transposed)
         if isinstance(update, str) or not self._base.weights[row.parts[0]].dtype.castable:
-            self._problems.append((name, update if isinstance(update, str) else "its weight is no plain float"))
+            self._problems.append(
+                (name, update if isinstance(update, str) else "its weight is no plain float")
+            )
             return
         self._updates[key] = update
         self._absorbed |= dict.fromkeys((each.origin for each in held.values()), (row.parts, "merged"))
@@ -161,10 +164,10 @@ class _Merge:
         self._with_products.update(row.parts)
         if magnitudes := held.get("magnitudes"):
             self._rescale(row, update, magnitudes)
-        if bias := held.get("bias"):
-            if own := self._row(f"{key.removesuffix('weight')}bias", bias.origin, bias.tensor.shape):
-                self._plus(self._add(own, bias.tensor, "update"), update.scale)
-                self._absorbed[bias.origin] = own.parts, "merged"
+        bias = held.get("bias")
+        if bias and (own := self._row(f"{key.removesuffix('weight')}bias", bias.origin, bias.tensor.shape)):
+            self._plus(self._add(own, bias.tensor, "update"), update.scale)
+            self._absorbed[bias.origin] = own.parts, "merged"
 
     def _plus(self, reads: dict[str, Read], weight: float) -> None:
         for part, read in reads.items():
@@ -183,7 +186,9 @@ class _Merge:
         for part, read in self._add(row, repeated, f"magnitudes of {row.key}").items():
             rows, columns = shape = self._base.weights[part].shape
             block = (rows, 1) if axis else (1, columns)
-            self._formulas[part] = Rescaled(Statistic("norm", self._formulas[part], shape, block, row.key), read)
+            self._formulas[part] = Rescaled(
+                Statistic("norm", self._formulas[part], shape, block, row.key), read
+            )
 
     def _unclear_squares(self) -> Iterator[Problem]:
         """With Conv1D and linear layers among its targets, peft saves `fan_in_fan_out` of only the last."""
@@ -217,6 +222,6 @@ class _Merge:
     def _tie_warnings(self) -> Iterator[str]:
         if keys := self._tied_updates():
             yield (
-                f"the update of {some(keys)} changes the embedding and the head alike, as in peft, because they "
-                "are tied. In training it changed only one of them"
+                f"the update of {some(keys)} changes the embedding and the head alike, as in peft, because "
+                "they are tied. In training it changed only one of them"
             )

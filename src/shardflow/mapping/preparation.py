@@ -36,7 +36,9 @@ class Prepared:
         mapped = replace(_with_slots_accounted(mapped, quantisation), quantisation=quantisation)
         mapped = _with_attention_scales(mapped, quantisation)
         if not quantisation.is_kept:
-            steps = (f"dequantised from {' and '.join(quantisation.schemes)}",) if quantisation.origins else ()
+            steps = (
+                (f"dequantised from {' and '.join(quantisation.schemes)}",) if quantisation.origins else ()
+            )
             return replace(mapped, computation=replace(mapped.computation, steps=steps))
         stated = quantisation.description
         description = replace(mapped.identity.description, config=stated.config, sidecars=stated.sidecars)
@@ -95,7 +97,9 @@ def _with_slots_accounted(mapped: MappedSource, quantisation: Quantisation) -> M
         first = matrices[0]
         for number, (slot, origin) in enumerate(zip(first.scheme.slots, unplaced.pop(first), strict=True)):
             if slot.is_derived:
-                constant = derived_constant(row.key, slot, first.scheme, first.shape, first.operands[number].dtype)
+                constant = derived_constant(
+                    row.key, slot, first.scheme, first.shape, first.operands[number].dtype
+                )
                 constants.append(constant)
                 origins[constant.key] = origin
                 for rank, matrix in zip(ranks, matrices, strict=True):

@@ -5,9 +5,9 @@ well-formed model of half the width.
 """
 
 from shardflow.errors import RequestError
-from shardflow.index.tensors import Tensor
 from shardflow.index.entries import Rank
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import Tensor
 from shardflow.models.configs import PRESETS
 from shardflow.models.model import Model
 from shardflow.source.discovery import check_ranks

@@ -54,7 +54,9 @@ class Quantisation:
 def sign_of_quantisation(description: Description, rank: Rank) -> str:
     if scales := list(filter(is_quantised_part, rank)):
         return some(scales, 2)
-    return "quantization_config in its config" if (description.config or {}).get("quantization_config") else ""
+    return (
+        "quantization_config in its config" if (description.config or {}).get("quantization_config") else ""
+    )
 
 
 def unpack(source: Source, remapped: Remapped) -> tuple[Source, Remapped, Quantisation]:

@@ -1,7 +1,7 @@
 """The schemes that a `quantization_config` stands for. What is not understood is refused by name."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
@@ -136,7 +136,9 @@ def _awq(settings: Config) -> list[Scheme]:
         Slot("scales", "{stem}scales", _FLOATS, (size, 1)),
         Slot("zeros", "{stem}qzeros", ("int32",), (size, 8), packed=1),
     )
-    return [Scheme(f"AWQ (4 bits, {_groups_text(size)})", "uint4", slots, transposed=True, places=_AWQ_PLACES)]
+    return [
+        Scheme(f"AWQ (4 bits, {_groups_text(size)})", "uint4", slots, transposed=True, places=_AWQ_PLACES)
+    ]
 
 
 def _mxfp4(settings: Config) -> list[Scheme]:
@@ -170,7 +172,9 @@ def _of_group(container: str, weights: _Weights) -> Scheme:
     fp4_values = Slot("values", "{key}_packed", ("uint8",), (1, 2), packed=1)
     match container, weights.type, weights.num_bits, weights.symmetric:
         case "float-quantized" | "naive-quantized", "float", 8, True:
-            return Scheme(f"compressed-tensors FP8 ({blocks_text})", "e4m3", (_FP8_VALUES, scales, _INPUT_SCALE))
+            return Scheme(
+                f"compressed-tensors FP8 ({blocks_text})", "e4m3", (_FP8_VALUES, scales, _INPUT_SCALE)
+            )
         case "int-quantized" | "naive-quantized", "int", 8, True:
             values = replace(_FP8_VALUES, dtypes=("int8",))
             return Scheme(f"compressed-tensors INT8 ({blocks_text})", "int8", (values, scales, _INPUT_SCALE))
@@ -182,7 +186,9 @@ def _of_group(container: str, weights: _Weights) -> Scheme:
             slots = fp4_values, replace(scales, dtypes=_E4M3), divisor, inputs
             return Scheme("compressed-tensors NVFP4", "e2m1", slots)
         case "mxfp4-pack-quantized", "float", 4, True if block == (1, 32):
-            return Scheme("compressed-tensors MXFP4", "e2m1", (fp4_values, replace(scales, dtypes=("uint8",))))
+            return Scheme(
+                "compressed-tensors MXFP4", "e2m1", (fp4_values, replace(scales, dtypes=("uint8",)))
+            )
     kind = f"{'' if weights.symmetric else 'asymmetric '}{weights.num_bits}-bit {weights.type}"
     raise ValueError(f"format: {one_line(container, 60)} with {kind} weights ({blocks_text})")
 

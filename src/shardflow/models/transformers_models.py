@@ -216,7 +216,11 @@ def _skeleton(model: Any) -> Skeleton:
 
 def _kinds(model: Any) -> Iterator[tuple[str, Kind]]:
     conv1d = importlib.import_module("transformers.pytorch_utils").Conv1D
-    by_class: dict[type, Kind] = {torch.nn.Linear: "linear", conv1d: "conv1d", torch.nn.Embedding: "embedding"}
+    by_class: dict[type, Kind] = {
+        torch.nn.Linear: "linear",
+        conv1d: "conv1d",
+        torch.nn.Embedding: "embedding",
+    }
     for name, module in model.named_modules(remove_duplicate=False):
         for own, parameter in module.named_parameters(name, recurse=False):
             if parameter.ndim == 3 and name.endswith("experts"):

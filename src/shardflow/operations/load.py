@@ -28,7 +28,7 @@ def load_rank(recipe: Recipe, rank: int) -> dict[str, torch.Tensor]:
         with job.stage("load"), source.pinned():
             check_source(source.url, target.keymap, recipe.memory, TorchBackend(target_device))
             nodes = rank_tensors(target.keymap, rank)
-            tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.files))
+            tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.all_files))
     for warning in target.warnings:
         warnings.warn(printable(warning), stacklevel=3)  # the caller of shardflow.load
     return tensors

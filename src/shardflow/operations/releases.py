@@ -25,12 +25,15 @@ from shardflow.source.candidates import stem
 from shardflow.source.fetch import Source
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate
+from shardflow.wording import count
 
 
 def verify_release(request: Recipe, against: str | None, progress: Progress) -> Verification:
     """`request.source` is the release: a folder, a manifest, or any file that a manifest lists.
 
     It is read with `dest_option`, as it was written, and `against` with `source_option`."""
+    if against is None and (request.adapter or request.average_with):
+        raise RequestError("--adapter and --average-with mean nothing without --against")
     options = request.dest_option or ({} if against else request.source_option)
     with storage_errors():
         folder, target = locate(request.source, options, "--dest-option")
@@ -92,7 +95,7 @@ def _compare(
     was = release.source.layout if not has_table and release.source.layout in LAYOUTS else None
     fields |= {"source_tp": None, "source_layout": was, "layout": None}
     fields |= {"layout_option": release.variant or fields.get("layout_option")}
-    recipe = Recipe(**fields | means | {"source": against})
+    recipe = Recipe(**fields | means | _inputs(release, request) | {"source": against})
     with Job(recipe, progress) as job:
         source = stages.fetch(job)
         if release.recipe.get("source_tp") and source.url.startswith(f"{release.source.url}."):
@@ -102,6 +105,9 @@ def _compare(
         description = replace(
             source.description, origin="the manifest", model=release.model, family=release.family
         )
+        if release.source.quantisation and not (description.config or {}).get("quantization_config"):
+            config = {**(description.config or {}), "quantization_config": release.source.quantisation}
+            description = replace(description, config=config)
         certain = source.count_is_certain or len(source.ranks) == release.source.tp
         source = replace(source, description=description, count_is_certain=certain, stated_target=layout)
         if rules and release.source.layout == release.layout and not source.manifest:
@@ -115,6 +121,18 @@ def _compare(
             headline = f"the release cannot have been made from {source.url}"
             raise VerificationError(headline, error.problems or [error.headline]) from None
         return source.url, check_published(folder, release.files, source, target.keymap, recipe, progress)
+
+
+def _inputs(release: Manifest, request: Recipe) -> dict[str, tuple[str, ...]]:
+    """They are read where they were, unless the request says where they are now."""
+    found = {}
+    for name, role in (("average_with", "averaged"), ("adapter", "adapter")):
+        then = tuple(each.url for each in release.inputs if each.role == role)
+        found[name] = getattr(request, name) or then
+        if len(found[name]) != len(then):
+            given = f"--{name.replace('_', '-')} is given {count(len(found[name]), 'time')}"
+            raise RequestError(f"{given}, but the release was made with {len(then)}")
+    return found
 
 
 def _layout_then(release: Manifest, source: Source) -> Layout | None:

@@ -14,7 +14,7 @@ from shardflow.source.libraries import ADAPTER_CONFIG, META, PEFT, TRANSFORMERS,
 from shardflow.source.model_folder import Contents, ModelFolder
 from shardflow.source.nesting import is_pointer
 from shardflow.source.private_files import Withheld
-from shardflow.source.sidecars import CONFIG, MODULES, is_sidecar
+from shardflow.source.sidecars import CONFIG, MODULES, QUANTISER_FILES, is_sidecar
 from shardflow.storage.errors import ChangedError
 from shardflow.storage.folder import Folder, WritableFolder
 from shardflow.wording import some
@@ -99,6 +99,8 @@ def _why_not(path: str, planned: Planned, around: Surroundings, library: Library
         return Withheld.NEIGHBOUR
     if path in SETTINGS_FILES or is_pointer(path) or (path == ADAPTER_CONFIG and library is not PEFT):
         return Withheld.OTHER_LAYOUT
+    if path in QUANTISER_FILES and planned.recipe["dequantize"]:
+        return Withheld.QUANTISER
     if is_sidecar(path) and (library in (TRANSFORMERS, META) or CONFIG in plan.names):
         # The layout has chosen among these, and the fingerprint covers its choice.
         return Withheld.REPLACED if CONFIG in plan.names else Withheld.OTHER_LAYOUT

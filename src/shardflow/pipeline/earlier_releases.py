@@ -54,7 +54,7 @@ def map_as_published(job: Job, source: Source) -> MappedSource | None:
 
     It carries an objection, so it can lead to that release, but never to a new one."""
     recipe = job.recipe
-    if recipe.dest is None or recipe.overwrite:
+    if recipe.dest is None or recipe.overwrite or recipe.has_formulas:
         return None
     earlier, faults = _as_first_read(source, recipe)
     description = source.description

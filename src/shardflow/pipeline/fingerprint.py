@@ -15,6 +15,7 @@ from shardflow.schema.manifest import Manifest
 from shardflow.schema.recipe import OPTIONS, Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.layout_files import layout_name
+from shardflow.source.record import files_of
 from shardflow.storage.folder import File
 from shardflow.storage.urls import public_url
 
@@ -22,6 +23,8 @@ OUTPUT_REVISION = 1
 """Raising this makes every published release another one. A fix belongs in earlier_releases.py instead."""
 
 _SHAPING = {name for name, option in OPTIONS.items() if option.shapes_output}
+_INPUTS = ("average_with", "adapter")
+"""As the source, they count by their files, however those are named."""
 _MODEL_FACTS = (
     "family", "layers", "dim", "heads", "kv_heads", "head_dim", "ffn", "vocab", "embedding_rows",
     "context_dim", "qk_norm", "qkv_bias", "out_bias", "mlp_bias", "tied", "has_head", "rope", "qk_norm_order",
@@ -38,6 +41,7 @@ def shaping_options(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", include=_SHAPING - {"dp_shard", "companion"}) | {
         "dp_shard": recipe.mesh.dp_shard,
         "companion": companions,
+        **{name: list(map(public_url, getattr(recipe, name))) for name in _INPUTS},
         "layout": layout_name(recipe.layout),
         "source_layout": layout_name(recipe.source_layout),
     }
@@ -50,6 +54,8 @@ def changed_options(recipe: Recipe, release: Manifest) -> list[str]:
     usual = TRANSFORMERS.name if by_its_plan else release.source.layout
     asked = shaping_options(recipe) | ({} if recipe.layout else {"layout": usual})
     detected = ("format", "name", "source_layout", "source_tp")
+    for name in _INPUTS:  # their files tell whether they are the same
+        asked[name], made[name] = len(asked[name]), len(made[name])
     return [f for f, value in asked.items() if value != made[f] and (value is not None or f not in detected)]
 
 
@@ -75,11 +81,20 @@ def fingerprint(
     facts: dict[str, Any] = {
         "revision": OUTPUT_REVISION,
         "source": list(map(_version, source.files)),
-        "recipe": {field: value for field, value in recipe.items() if value != defaults[field]},
+        "recipe": {
+            field: value
+            for field, value in recipe.items()
+            if value != defaults[field] and field not in _INPUTS
+        },
         "model": model and {fact: value for fact in _MODEL_FACTS if (value := getattr(model, fact))},
         "sidecars": {f.name: hashlib.sha256(f.data).hexdigest() for f in plan.small if f.role == "sidecar"},
     }
     facts |= {"companions": {c.name: _version(c.file) for c in plan.companions}} if plan.companions else {}
+    inputs = [*(each.files for each in source.averaged), *map(files_of, source.adapters)]
+    facts |= {"inputs": [list(map(_version, files)) for files in inputs]} if inputs else {}
+    facts |= {"quantisation": target.quantisation} if target.quantisation else {}
+    if inputs_settings := [each.description.config for each in source.averaged]:
+        facts["configs of inputs"] = inputs_settings
     after = target.keymap.target
     facts |= {"variant": dict(after.form.options)} if after.form.options != recipe["layout_option"] else {}
     facts |= {"names": "as saved"} if target.family and after.layout is HF else {}

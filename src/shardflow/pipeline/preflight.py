@@ -42,7 +42,7 @@ def plan_release(job: Job, source: Source, mapped: MappedSource) -> Planned:
     elsewhere = _staging_elsewhere(recipe, dest)
     _check_transfers(recipe, plan, dest, elsewhere)
     for_checking = checking_expansion(target.keymap, plan.ranks)
-    budget = plan.budget(recipe.memory, Reads.of(source.files), elsewhere or dest, for_checking)
+    budget = plan.budget(recipe.memory, Reads.of(source.all_files), elsewhere or dest, for_checking)
     resolved = resolved_recipe(recipe, source, target, plan)
     identity = fingerprint(resolved, source, model, target, plan)
     return Planned(source, model, target, plan, dest, elsewhere, budget, resolved, identity)

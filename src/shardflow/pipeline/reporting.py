@@ -20,7 +20,7 @@ from shardflow.schema.manifest import (
 )
 from shardflow.schema.recipe import Replicas
 from shardflow.schema.results import Conversion, Streaming
-from shardflow.source.record import source_record
+from shardflow.source.record import input_records, source_record
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.wording import count, some
 
@@ -54,7 +54,8 @@ def manifest(staged: Staged, findings: Findings, store_check: StoreCheck | None)
         name=planned.plan.name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=planned.fingerprint,
-        source=source_record(planned.source, before.layout),
+        source=source_record(planned.source, before.layout, planned.target.quantisation),
+        inputs=input_records(planned.source.averaged, planned.source.adapters),
         recipe=planned.recipe,
         layout=after.layout.name,
         layout_was_named=planned.source.stated_target is not None,
@@ -65,11 +66,7 @@ def manifest(staged: Staged, findings: Findings, store_check: StoreCheck | None)
         model=planned.model,
         family=planned.target.family,
         stated_model=planned.source.description.stated_digest,
-        splits={
-            row.key: row.split
-            for row in after.rows
-            if row.is_extra and after.tp > 1 and not (row.padding or row.fused > 1)
-        },
+        splits=planned.target.splits,
         files=staged.files,
         key_map=planned.target.keys,
         verification=findings,
@@ -91,7 +88,8 @@ def conversion(job: Job, verified: Verified) -> Conversion:
     keys = published.key_map if published else planned.target.keys
     return Conversion(
         status=staged.status,
-        source=source_record(planned.source, keymap.source.layout),
+        source=source_record(planned.source, keymap.source.layout, planned.target.quantisation),
+        inputs=input_records(planned.source.averaged, planned.source.adapters),
         dest=dest.url,
         name=plan.name,
         manifest=dest.url_of(plan.manifest),
@@ -119,7 +117,8 @@ def conversion(job: Job, verified: Verified) -> Conversion:
 def _value_warnings(findings: Findings, replicas: Replicas) -> Iterator[str]:
     if findings.non_finite:
         number = count(sum(findings.non_finite.values()), "non-finite value")
-        yield f"{number} (NaN or infinity), as in the source: {some(findings.non_finite)}"
+        cause = "which follow from the inputs" if findings.formulas else "as in the source"
+        yield f"{number} (NaN or infinity), {cause}: {some(findings.non_finite)}"
     if findings.differing_replicas:
         taken = "rank 0's" if replicas == "first" else "their mean"
         yield f"copies differed between the source's ranks; took {taken}: {some(findings.differing_replicas)}"

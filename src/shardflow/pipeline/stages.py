@@ -21,6 +21,7 @@ from shardflow.progress import LeaseWait, Progress
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Conversion
 from shardflow.source.fetch import Source, locate_source, read_source
+from shardflow.source.inputs import with_inputs
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import crc_of
 from shardflow.storage.folder import WritableFolder
@@ -41,7 +42,8 @@ def fetch(job: Job) -> Source:
     with job.stage("fetch"):
         folder, name = locate_source(job.recipe)
         job.callback(folder.close)
-        return read_source(folder, name, job.recipe, functools.partial(is_published, job.recipe))
+        source = read_source(folder, name, job.recipe, functools.partial(is_published, job.recipe))
+        return with_inputs(source, job.recipe, job.callback)
 
 
 def remap(job: Job, source: Source) -> MappedSource:

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from shardflow.index.tensors import needs_joining
+from shardflow.index.tensors import Dequantised, needs_joining
 from shardflow.layouts.table import Row
 from shardflow.mapping.binding import MappedSource
+from shardflow.mapping.formulas import Agreed, Formula, Quantised, Read, Rescaled, Scales, Sum
 from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.remap import Remapped
 from shardflow.parallel_dims import ParallelDims
@@ -16,7 +17,10 @@ from shardflow.wording import count
 
 def account(mapped: MappedSource, after: Arrangement, mesh: ParallelDims) -> tuple[KeyRecord, ...]:
     before, remapped = mapped.arrangement, mapped.remapped
-    homes = rows_by_part(after.rows)
+    homes, formulas = rows_by_part(after.rows), mapped.computation.formulas
+    scales = {formula: part for part, formula in formulas.items() if isinstance(formula, Scales)}
+    for part, formula in formulas.items():
+        homes[part] += homes[scales[formula.scales]] if isinstance(formula, Quantised) else []
     by_parts: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in before.rows:
         by_parts[row.parts].append(row)
@@ -34,6 +38,8 @@ def account(mapped: MappedSource, after: Arrangement, mesh: ParallelDims) -> tup
         steps = {
             **dict.fromkeys(remapped.steps.get(origin, ()), True),
             "joined from chunks": needs_joining(remapped.ranks[0][old.key]),
+            "dequantised": isinstance(remapped.ranks[0][old.key], Dequantised),
+            **{step: True for part in old.parts for step in _steps(formulas.get(part), mapped)},
             **_changes(before, old, after, found[0], mesh),
             "tied": len({row.tied for row in found}) > 1,
             "renamed": targets != (origin,),
@@ -47,7 +53,27 @@ def account(mapped: MappedSource, after: Arrangement, mesh: ParallelDims) -> tup
         else KeyRecord(source=remapped.origins[each.key], rule=f"dropped: checked to be {each.meaning}")
         for each in before.constants
     ]
+    for origin, (parts, rule) in mapped.absorbed.items():
+        targets = tuple(dict.fromkeys(row.key for part in parts for row in homes[part]))
+        records.append(KeyRecord(source=origin, to=targets, rule=rule))
     return (*records, *left_out_records(remapped))
+
+
+def _steps(formula: Formula | None, mapped: MappedSource) -> list[str]:
+    """From the first that is done."""
+    match formula:
+        case Quantised(Scales(largest)):
+            return [*_steps(largest.matrix, mapped), "quantised"]
+        case Rescaled(norms):
+            return [*_steps(norms.matrix, mapped), "rescaled"]
+        case Sum(((_, first), *_, (_, Read(_, number)))):
+            is_update = mapped.computation.operands[number - 1].is_adapter
+            return [*_steps(first, mapped), "updated by the adapter" if is_update else "averaged"]
+        case Agreed():
+            return ["checked to be equal in all checkpoints"]
+        case Read(_, number) if number:
+            return ["replaced by the adapter's"]
+    return []
 
 
 def left_out_records(remapped: Remapped) -> tuple[KeyRecord, ...]:
@@ -71,7 +97,7 @@ def _changes(
         "unfused": old.fused > new.fused,
         "transposed": old.transposed != new.transposed,
         "rotary rows reordered": old.order != new.order,
-        f"cast to {weight.dtype}": weight.dtype != before.weights[part].dtype,
+        f"cast to {weight.dtype}": weight.dtype != before.weights[part].dtype and weight.dtype.castable,
         f"padded with {count(spare, 'zero row')}": spare > 0,
         "dealt out by expert" if new.dealt else f"split on dim {new.stored_split}": split,
         "KV heads repeated": repeated,

@@ -49,13 +49,15 @@ def cast(
     weights = dict(mapped.arrangement.weights)
     spared: dict[str, str] = {}
     if recipe.dtype is None:
-        if recipe.keep_dtype:
-            problems.append("--keep-dtype means nothing without --dtype")
+        if recipe.keep_dtype and not recipe.quantize:
+            problems.append("--keep-dtype means nothing without --dtype or --quantize")
         return weights, spared
-    if mapped.identity.quantised:
-        problems.append(f"quantised weights cannot be cast. {mapped.identity.obstacle}")
+    if mapped.identity.quantised or (mapped.quantisation and mapped.quantisation.is_kept):
+        problems.append(
+            f"quantised weights cannot be cast without --dequantize. {mapped.identity.obstacle}".strip()
+        )
         return weights, spared
-    kept, target = _kept_parts((*mapped.arrangement.rows, *rows), recipe, problems), DTYPES[recipe.dtype]
+    kept, target = kept_parts((*mapped.arrangement.rows, *rows), recipe, problems), DTYPES[recipe.dtype]
     for row in rows:
         for part in (part for part in row.parts if part not in kept):
             dtype = weights[part].dtype
@@ -70,7 +72,7 @@ def cast(
     return weights, spared
 
 
-def _kept_parts(rows: tuple[Row, ...], recipe: Recipe, problems: list[Problem]) -> set[str]:
+def kept_parts(rows: tuple[Row, ...], recipe: Recipe, problems: list[Problem]) -> set[str]:
     """--keep-dtype takes a tensor's name in the source or in the output."""
     kept: set[str] = set()
     for glob in recipe.keep_dtype:

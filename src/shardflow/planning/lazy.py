@@ -6,20 +6,24 @@ Cropping pushes down to the leaves, so a cropped tree names exactly the stored b
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardflow.index.boxes import Box, Shape, extent, whole, with_axis
 from shardflow.index.chunks import ChunkedView
-from shardflow.index.tensors import Tensor, needs_joining
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import Computed, OnDisk, Tensor, needs_joining
+from shardflow.mapping.formulas import Statistic
+from shardflow.planning.operand_boxes import blocks_around, operand_boxes
+from shardflow.runtime.memo import Memo
 
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    stored: Tensor
+    stored: OnDisk
     box: Box
 
     @property
@@ -97,6 +101,7 @@ class Cast:
     key: str
     shape: Shape
     dtype: DType
+    ends_a_formula: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +112,60 @@ class Mean:
     dtype: DType
 
 
-Node = Slice | Zeros | Literal | Concat | Stack | Slab | Transpose | Rearrange | Cast | Mean
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """A box of a tensor that follows from stored ones, with the slices of those that it needs."""
+
+    tensor: Computed
+    box: Box
+    operands: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class WeightedSum:
+    terms: tuple[Node, ...]
+    weights: tuple[float, ...]
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class BlockValues:
+    """One for each block of a matrix: a norm, or a scale. Cropping leaves the matrix whole, and the writer
+    reads what it needs of that by itself."""
+
+    statistic: Statistic
+    matrix: Node
+    memo: Memo
+    box: Box
+    """In blocks."""
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class ByBlocks:
+    """A box of a matrix, divided by its blocks' values. It is then quantised, or multiplied by magnitudes."""
+
+    source: Node
+    divisors: BlockValues
+    magnitudes: Node | None
+    box: Box
+    shape: Shape
+    dtype: DType
+
+
+Formula = Derived | WeightedSum | BlockValues | ByBlocks
+Node = Slice | Zeros | Literal | Concat | Stack | Slab | Transpose | Rearrange | Cast | Mean | Formula
+
+
+def leaf(tensor: Tensor, box: Box) -> Node:
+    if isinstance(tensor, OnDisk):
+        return Slice(tensor, box)
+    operands = tuple(Slice(*each) for each in operand_boxes(tensor, box))
+    return Derived(tensor, box, operands, extent(box), tensor.dtype)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
@@ -134,13 +192,17 @@ def narrow(node: Node, axis: int, start: int, stop: int) -> Node:
     return crop(node, with_axis(whole(node.shape), axis, start, stop))
 
 
+def cut(node: Node, axis: int, lengths: Sequence[int]) -> list[Node]:
+    return [narrow(node, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+
+
 def crop(node: Node, box: Box) -> Node:
     shape = extent(box)
     if 0 in shape:
         return Zeros(shape, node.dtype)
     match node:
         case Slice(stored, outer):
-            return Slice(stored, tuple((o + a, o + b) for (o, _), (a, b) in zip(outer, box, strict=True)))
+            return Slice(stored, _within(outer, box))
         case Zeros():
             return Zeros(shape, node.dtype)
         case Literal(data):
@@ -168,6 +230,23 @@ def crop(node: Node, box: Box) -> Node:
             return replace(node, source=crop(source, box), shape=shape)
         case Mean(copies):
             return replace(node, copies=tuple(crop(copy, box) for copy in copies), shape=shape)
+        case Derived(tensor, outer):
+            return leaf(tensor, _within(outer, box))
+        case WeightedSum(terms):
+            return replace(node, terms=tuple(crop(term, box) for term in terms), shape=shape)
+        case BlockValues():
+            return replace(node, box=_within(node.box, box), shape=shape)
+        case ByBlocks(source, divisors, magnitudes, outer):
+            own = _within(outer, box)
+            blocks = tuple(map(blocks_around, own, divisors.statistic.block))
+            divisors = replace(divisors, box=blocks, shape=extent(blocks))
+            return ByBlocks(
+                crop(source, box), divisors, magnitudes and crop(magnitudes, box), own, shape, node.dtype
+            )
+
+
+def _within(outer: Box, box: Box) -> Box:
+    return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(outer, box, strict=True))
 
 
 def _crop_rearranged(node: Rearrange, box: Box) -> Node:
@@ -210,8 +289,10 @@ def as_stored(node: Node) -> Stored | None:
 
 def children(node: Node) -> tuple[Node, ...]:
     match node:
-        case Concat(parts) | Stack(parts) | Mean(parts):
+        case Concat(parts) | Stack(parts) | Mean(parts) | WeightedSum(parts) | Derived(_, _, parts):
             return parts
+        case ByBlocks(source, _, magnitudes):
+            return (source, magnitudes) if magnitudes else (source,)
         case Slab(source) | Transpose(source) | Rearrange(source) | Cast(source):
             return (source,)
     return ()
@@ -242,10 +323,16 @@ def _footprint(node: Node) -> int:
             return inner[0] + size
         case Rearrange():
             return inner[0] + 2 * size
+        case Cast() if node.ends_a_formula:  # the temporaries of its tiles take as much again at most
+            return 2 * (inner[0] + size)
         case Cast(source):
             return inner[0] + source.dtype.size + size + 8
         case Mean():
             return sum(inner) + 64
+        case Derived():
+            return 2  # its operands are packed or thin
+        case WeightedSum() | ByBlocks():
+            return 2 * sum(inner) if node.dtype.quantised else sum(inner)
     return 0
 
 

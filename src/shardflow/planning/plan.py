@@ -13,6 +13,7 @@ from shardflow.formats.metadata import Metadata
 from shardflow.index.boxes import extent
 from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Path
+from shardflow.index.tensors import OnDisk
 from shardflow.layouts.names import INDEX_SUFFIX, part_names
 from shardflow.mapping.keymap import Arrangement
 from shardflow.models.configs import as_json
@@ -196,7 +197,8 @@ def _stored_dtype(target: Target) -> str | None:
     does one that we make ourselves."""
     description, sizes = target.description, Counter[str]()
     for tensor in target.keymap.ranks[0].values():
-        if (isinstance(tensor, Chunked) or description.translated) and tensor.dtype.castable:
+        is_plain = tensor.dtype.castable and isinstance(tensor, OnDisk)
+        if is_plain and (isinstance(tensor, Chunked) or description.translated):
             sizes[tensor.dtype.name] += tensor.nbytes
     quantised = (description.config or {}).get("quantization_config")
     return max(sizes, key=sizes.__getitem__) if sizes and not quantised else None

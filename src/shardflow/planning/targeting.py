@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardflow.errors import Objection, RequestError, refusal
@@ -19,6 +19,7 @@ from shardflow.mapping.keymap import Arrangement, KeyMap
 from shardflow.mapping.loose_keys import advice_on_rules
 from shardflow.mapping.table_use import is_a_consumers
 from shardflow.mapping.tabulation import constants
+from shardflow.models.configs import Config
 from shardflow.models.family import Family
 from shardflow.planning.accounting import account
 from shardflow.planning.additions import with_pickled_entries
@@ -26,6 +27,7 @@ from shardflow.planning.casting import Sparing, cast, usual_sparing
 from shardflow.planning.form_problems import form_problems
 from shardflow.planning.idle_options import idle_option_warnings, impossible_options
 from shardflow.planning.metadata import output_metadata
+from shardflow.planning.quantised_output import with_quantised_matrices
 from shardflow.planning.sidecar_files import consumer_files
 from shardflow.planning.translation import translate, without_unneeded
 from shardflow.schema.manifest import ConfigCheck, KeyRecord
@@ -55,6 +57,10 @@ class Target:
     spared: dict[str, str]
     metadata: Metadata
     family: Family | None
+    splits: dict[str, int | None]
+    """Of the keys that no table has. A quantised matrix goes by its plain key."""
+    quantisation: Config | None
+    """The source's settings, where its weights are read by them."""
 
 
 def legal_tp(arrangement: Arrangement) -> list[int]:
@@ -88,7 +94,7 @@ def resolve_target(
     sparing: Sparing | None = None,
 ) -> Target:
     """`sparing` is given for a release that exists, whose manifest tells what its cast spared."""
-    layout, mesh = _target_layout(source, mapped), recipe.mesh
+    layout, mesh = _target_layout(source, mapped, recipe), recipe.mesh
     usual = DCP.name if mesh.world_size > mesh.tp * mesh.pp else layout.format or source.format
     container = FORMATS[recipe.format or usual]
     written_as = None if purpose == "load" else container
@@ -103,7 +109,9 @@ def resolve_target(
 
     problems = list(mapped.problems)
     sparing = sparing or usual_sparing(source, mapped, recipe)
-    after, spared = _arrange(mapped, layout, form, recipe, sparing, problems)
+    plain, spared = _arrange(mapped, layout, form, recipe, sparing, problems)
+    mapped, after = (mapped, plain) if problems else with_quantised_matrices(mapped, plain, recipe, problems)
+    problems = list(dict.fromkeys(problems))
     needs_files = purpose in ("publish", "inspect")
     files = consumer_files(mapped.identity, layout, form) if needs_files else SidecarFiles()
     problems += [*files.problems, *_row_problems(after, written_as)]
@@ -121,9 +129,10 @@ def resolve_target(
         *_warnings(mapped, after, recipe),
         *idle_option_warnings(mapped, after, recipe),
     ]
-    keymap = KeyMap(mapped.remapped.ranks, mapped.arrangement, after, recipe.replicas)
+    keymap = KeyMap(mapped.remapped.ranks, mapped.arrangement, after, recipe.replicas, mapped.computation)
     keys = account(mapped, after, mesh) if purpose == "publish" else ()
     metadata, lost = output_metadata(source, keys, container, recipe) if keys else (NO_METADATA, [])
+    metadata = replace(metadata, keeps_order=True) if recipe.quantize else metadata
     steps = Counter(step for key in keys if key.to for step in mapped.remapped.steps.get(key.source, ()))
     return Target(
         keymap,
@@ -139,15 +148,22 @@ def resolve_target(
         spared,
         metadata,
         mapped.identity.family,
+        _splits(plain),
+        mapped.quantisation.settings if mapped.quantisation else None,
     )
 
 
-def _target_layout(source: Source, mapped: MappedSource) -> Layout:
-    """Unless a layout is named, a family is derived only to cut it as transformers does.
+def _splits(plain: Arrangement) -> dict[str, int | None]:
+    rows = (row for row in plain.rows if row.is_extra and not (row.padding or row.fused > 1))
+    return {row.key: row.split for row in rows} if plain.tp > 1 else {}
+
+
+def _target_layout(source: Source, mapped: MappedSource, recipe: Recipe) -> Layout:
+    """Unless a layout is named, a model with a derived family is cut as transformers does.
 
     Two layout files with the same rules are one layout."""
     own = mapped.arrangement.layout
-    layout = source.stated_target or (TRANSFORMERS if mapped.identity.family else own)
+    layout = source.stated_target or (TRANSFORMERS if mapped.identity.family and recipe.tp > 1 else own)
     if layout.declaration and own.declaration and layout.declaration.rules == own.declaration.rules:
         return own
     return layout
@@ -192,7 +208,7 @@ def _split_problems(
     # No rule of the user's would help then, and the translation has said why.
     lacks_a_table = is_a_consumers(after.layout) and after.layout is not before.layout and not identity.model
     if identity.quantised and not (before.tp == after.tp == tp and before.form.pp == after.form.pp == 1):
-        problems.append("quantised weights cannot be resharded: a split could cut through a block of scales")
+        problems.append("quantised weights cannot be resharded without their scheme")
         advice.append(identity.obstacle)
     elif mapped.unknown and max(before.tp, tp) > 1 and not lacks_a_table:
         problems += [(key, f"{before.layout.name} has no rule for splitting it") for key in mapped.unknown]

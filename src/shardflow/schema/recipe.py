@@ -69,7 +69,9 @@ def _several(value: object) -> object:
 def _numbers(value: object) -> object:
     """A list, or text with commas, or a list of such texts."""
     entries = value if isinstance(value, list | tuple) else [value]
-    return [number for entry in entries for number in (entry.split(",") if isinstance(entry, str) else [entry])]
+    return [
+        number for entry in entries for number in (entry.split(",") if isinstance(entry, str) else [entry])
+    ]
 
 
 def _pairs(value: object) -> object:
@@ -369,7 +371,13 @@ def _explain(fault: Mapping[str, Any]) -> str:
     if fault["type"] == "missing":
         return f"{field}: required"
     message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    quotable = fault["type"] in ("literal_error", "int_parsing", "float_parsing", "bool_parsing", "greater_than_equal")
+    quotable = fault["type"] in (
+        "literal_error",
+        "int_parsing",
+        "float_parsing",
+        "bool_parsing",
+        "greater_than_equal",
+    )
     return f"{field}: {message}" + (f", found {fault['input']!r}" if quotable else "")
 
 

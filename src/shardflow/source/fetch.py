@@ -25,7 +25,14 @@ from shardflow.source.model_code import without_private_code
 from shardflow.source.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
 from shardflow.source.pipeline_stages import check_stated_tp, count_stages, virtual_stages
 from shardflow.source.probing import list_or_probe
-from shardflow.source.sidecars import Description, Sidecar, describe, is_sidecar, read_settings_file, sidecar_folder
+from shardflow.source.sidecars import (
+    Description,
+    Sidecar,
+    describe,
+    is_sidecar,
+    read_settings_file,
+    sidecar_folder,
+)
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
 from shardflow.storage.folder import File, Folder, Stat, is_hidden
 from shardflow.storage.locate import locate

@@ -11,7 +11,7 @@ from shardflow.models.lora import lora_settings
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Adapter, Source, locate_source, read_source
 from shardflow.source.libraries import ADAPTER_CONFIG
-from shardflow.source.sidecars import Sidecar, list_or_ask, tokenizer_files
+from shardflow.source.sidecars import list_or_ask, tokenizer_files
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate, options_for
 

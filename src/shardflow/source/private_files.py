@@ -28,6 +28,7 @@ class Withheld(StrEnum):
     ODD_NAME = "names that a release cannot hold"
     DESTINATION = "the destination"
     OTHER_LAYOUT = "of no use in this layout"
+    QUANTISER = "of no use after --dequantize"
     REPLACED = "the release has its own"
     NEIGHBOUR = "beside a file that was named by itself"
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy
 
 from shardflow.index.chunks import Chunked
-from shardflow.index.tensors import Tensor
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import Tensor
 from shardflow.storage.folder import File
 
 Indices = tuple[int, ...]

@@ -22,8 +22,11 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def after_cast(bits: torch.Tensor, source: DType, target: DType, checks: Checks) -> torch.Tensor:
-    values = bits.view(torch_dtype(source))
-    narrowed = values.float() if source.name == "float64" else values
+    return after_rounding(bits.view(torch_dtype(source)), target, checks)
+
+
+def after_rounding(values: torch.Tensor, target: DType, checks: Checks) -> torch.Tensor:
+    narrowed = values.float() if values.itemsize == 8 and target.name != "float64" else values
     rounded: torch.Tensor = retyped(narrowed.to(torch_dtype(target)), target.size)
     if checks.holds(all_finite(rounded, FLOATS[target.name])):
         return rounded

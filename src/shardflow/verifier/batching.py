@@ -1,7 +1,7 @@
 """Which small tensors of a file can be compared at once, because they differ only in where they lie."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
@@ -41,14 +41,24 @@ class Batch:
 
 
 def batches(
-    file: FileMap, start: int, stop: int, source: Checkpoint, output: Checkpoint, rows: Mapping[str, Row]
+    file: FileMap,
+    start: int,
+    stop: int,
+    source: Checkpoint,
+    output: Checkpoint,
+    rows: Mapping[str, Row],
+    alone: Set[str],
 ) -> Iterator[Batch]:
-    """Of the items between these offsets that are among the rows."""
+    """Of the items between these offsets that are among the rows. Some keys are to be `alone`."""
     alike: dict[Hashable, list[Item]] = defaultdict(list)
     for number in file.numbers_in(start, stop):
         if (item := file.items[number]).key in rows:
             is_small_and_whole = start <= item.start and item.stop <= min(stop, item.start + _LARGEST)
-            likeness = _likeness(rows[item.key], source, output) if is_small_and_whole else None
+            likeness = (
+                _likeness(rows[item.key], source, output)
+                if is_small_and_whole and item.key not in alone
+                else None
+            )
             alike[(likeness, item.box) if likeness else number].append(item)
     for items in alike.values():
         yield Batch(items, [rows[item.key] for item in items], source)

@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardflow.index.chunks import Chunked
-from shardflow.index.tensors import stored_parts
 from shardflow.index.entries import Rank
+from shardflow.index.tensors import OnDisk, on_disk, stored_parts
 from shardflow.layouts.table import Padding, Row
 from shardflow.mapping.keymap import Arrangement
 from shardflow.runtime.arrays import Array
-from shardflow.storage.folder import read_ranges
+from shardflow.storage.folder import File, read_ranges
 from shardflow.verifier.addressing import Box, ChunkTable, Indices, StoredBlock, block_of, byte_count
+from shardflow.verifier.derived import DerivedBlock, derived_block
 from shardflow.verifier.rotary import RowRun, of_canonical_rows, of_stored_rows
+
+_TO_DERIVE = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +63,7 @@ class Piece:
     """What a rank holds at a place."""
 
     place: Place
-    stored: StoredBlock
+    stored: StoredBlock | DerivedBlock
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,15 @@ class Checkpoint:
         first = self._placements[part][0]
         return first.row, first.slab * len(first.fused) + first.position
 
-    def is_joined(self, part: str) -> bool:
-        """From chunks, which takes as much room again."""
+    def is_derived(self, part: str) -> bool:
+        key = self._placements[part][0].row.key
+        return any(not isinstance(rank[key], OnDisk) for rank in self.ranks)
+
+    def working_bytes(self, part: str) -> int:
+        """For each element, beside its own: to join it from chunks, or to derive it."""
         tensor = self.ranks[0][self._placements[part][0].row.key]
-        return isinstance(tensor, Chunked) and tensor.pieces > 1
+        is_joined = isinstance(tensor, Chunked) and tensor.pieces > 1
+        return _TO_DERIVE if self.is_derived(part) else tensor.dtype.size * is_joined
 
     def rows_together(self, part: str) -> int:
         """A block begins and ends at a multiple of so many rows, so that it holds whole heads."""
@@ -201,28 +209,29 @@ class Checkpoint:
     def wrong_constants(self) -> list[tuple[str, str]]:
         """The entries that should be the same in every model, and are not."""
         entries = [
-            (constant, stored_parts(rank[constant.key])[0])
+            (constant, on_disk(rank[constant.key])[0], bytearray(len(constant.data)))
             for constant in self.arrangement.constants
             for rank in self.ranks
         ]
-        requests = [
-            (stored.file, stored.offset, memoryview(bytearray(min(byte_count(stored), len(constant.data)))))
-            for constant, stored in entries
-        ]
-        read_ranges(requests)
+        read_ranges(request for _, tensor, data in entries for request in _in_order(tensor, memoryview(data)))
         return [
             (constant.key, f"is not {constant.meaning}")
-            for (constant, stored), (_, _, data) in zip(entries, requests, strict=True)
-            if stored.dtype != constant.dtype or byte_count(stored) != len(data) or data != constant.data
+            for constant, tensor, data in entries
+            if tensor.dtype != constant.dtype or byte_count(tensor) != len(data) or data != constant.data
         ]
 
-    def _block(self, place: Place) -> StoredBlock:
+    def _block(self, place: Place) -> StoredBlock | DerivedBlock:
         tensor = self.ranks[place.rank][place.row.key]
+        if isinstance(tensor, OnDisk):
+            return self._stored_block(tensor, place.stored_box)
+        return derived_block(tensor, place.stored_box, self._stored_block)
+
+    def _stored_block(self, tensor: OnDisk, box: Box) -> StoredBlock:
         if not isinstance(tensor, Chunked):
-            return block_of(tensor, place.stored_box)
+            return block_of(tensor, box)
         if tensor not in self._chunk_tables:
             self._chunk_tables[tensor] = ChunkTable(tensor)
-        return self._chunk_tables[tensor].block_of(place.stored_box)
+        return self._chunk_tables[tensor].block_of(box)
 
     def _shape(self, part: str) -> Indices:
         return self.arrangement.weights[part].shape
@@ -300,6 +309,14 @@ class Checkpoint:
                 stop = min(end_of_turn, start + share - stored_at)
                 yield _Segment(rank, placement.slab, start, stop, stored_at, original=rank)
                 start = stop
+
+
+def _in_order(tensor: OnDisk, buffer: memoryview) -> Iterator[tuple[File, int, memoryview]]:
+    """Requests for as much of a scalar or a vector as the buffer holds."""
+    for stored in stored_parts(tensor):
+        if size := min(byte_count(stored), len(buffer)):
+            yield stored.file, stored.offset, buffer[:size]
+            buffer = buffer[size:]
 
 
 def _slabs(row: Row) -> Iterator[tuple[str, ...]]:

@@ -8,6 +8,7 @@ from shardflow.index.chunks import Chunk, Chunked
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Rank
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import on_disk
 from shardflow.runtime.arrays import Array
 from shardflow.runtime.budget import Reads, for_reading
 from shardflow.runtime.checks import Checks
@@ -58,8 +59,8 @@ def check_replicas_and_padding(
 
     def blocks() -> Iterator[tuple[_Block, int]]:
         for area in areas:
-            size = source.arrangement.weights[area.part].dtype.size
-            cost = size * (source.copies(area.part) + source.is_joined(area.part)) + _MEASURING
+            size = source.ranks[0][source.home(area.part)[0].key].dtype.size
+            cost = size * source.copies(area.part) + source.working_bytes(area.part) + _MEASURING
             for box in tiles(area.box, share.arena // cost, source.rows_together(area.part)):
                 yield _Block(area.part, box, area.is_padding), element_count(box) * cost
 
@@ -79,7 +80,8 @@ def check_chunk_copies(
 ) -> None:
     copies = [
         (key, chunk, copy)
-        for key, tensor in rank.items()
+        for key, held in rank.items()
+        for tensor in on_disk(held)
         if isinstance(tensor, Chunked) and tensor.has_copies
         for chunk in tensor.chunks
         for copy in chunk.copies
@@ -109,7 +111,8 @@ def _compare(source: Checkpoint, batch: Sequence[_Block], by_block: Sequence[_He
     tally = Tally()
     for block, held in zip(batch, by_block, strict=True):
         if not block.is_padding:
-            _compare_copies(held, source.arrangement.weights[block.part].dtype, tally, checks)
+            home, _ = source.home(block.part)
+            _compare_copies(held, source.ranks[0][home.key].dtype, tally, checks)
             continue
         for place, bits in held:
             if (mask := values.not_zero(bits, checks)) is not None:

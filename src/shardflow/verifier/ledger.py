@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from shardflow.index.tensors import stored_parts
 from shardflow.index.entries import Rank
 from shardflow.index.stored import Storage, Stored
+from shardflow.index.tensors import stored_parts
 from shardflow.storage.checksum import Crc, Stretches, add_ranges, crc32, mismatch
 from shardflow.storage.folder import File
 from shardflow.wording import Problem
 
 Sums = dict[tuple[str, str], Stretches]
-"""What has been read, by a file's name and record."""
+"""What has been read, by a file's address and record."""
 
 
 def add_sums(sums: Sums, more: Sums) -> None:
@@ -56,7 +56,7 @@ class Ledger:
         return storages
 
     def _stretches(self, file: File) -> Stretches:
-        return self._sums.setdefault((file.name, file.record), Stretches())
+        return self._sums.setdefault((file.address, file.record), Stretches())
 
     def _crc(self, file: File, start: int, size: int, buffer: memoryview) -> Crc:
         """Of a range of the file, for which only the gaps between the known stretches are read."""

@@ -15,11 +15,11 @@ def lookup_problems(
     opener: Opener,
     records: Sequence[FileRecord],
     files: Mapping[str, OutputFile],
-    source: Checkpoint,
+    operands: Sequence[Checkpoint],
     output: Checkpoint,
 ) -> list[Problem]:
     return [
-        *_source_rank_problems(source),
+        *(problem for source in operands for problem in _source_rank_problems(source)),
         *_name_problems(records, output),
         *_index_problems(opener, records, files),
     ]

@@ -45,7 +45,7 @@ def check_published(
         sum(file.size for file in files.values()),
         len({record.rank for record in weights.values()}),
     )
-    reads = Reads.of([*source.files, *files.values()])
+    reads = Reads.of([*source.all_files, *files.values()])
     budget = for_disk(recipe.memory, ranks, checking_expansion(keymap, ranks), reads)
     backend = choose_backend(recipe.device, keymap.computes)
 

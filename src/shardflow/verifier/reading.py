@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 import numpy
 
 from shardflow.index.stored import Stored
-from shardflow.runtime.arrays import Array, Bytes, assign, empty, strided
+from shardflow.runtime.arrays import Array, Bytes, assign, empty, retyped, strided
 from shardflow.runtime.raw_blocks import RawBlocks, Span
 from shardflow.runtime.sieving import Pick, sieve
 from shardflow.runtime.workspace import Workspace
 from shardflow.storage.folder import File, read_ranges
 from shardflow.verifier.addressing import Box, Indices, Patch, Runs, StoredBlock, box_at, full_box
+from shardflow.verifier.derived import DerivedBlock
 from shardflow.verifier.ledger import Ledger
 
 Bits = Callable[[], Array]
@@ -30,7 +31,7 @@ _See = Callable[[File, int, memoryview], None]
 class Wanted:
     """A block, and the same block of any peers: tensors in one piece that have its shape and strides."""
 
-    block: StoredBlock
+    block: StoredBlock | DerivedBlock
     ledger: Ledger | None = None
     """It is shown what is read."""
     peers: Sequence[Stored] = ()
@@ -53,14 +54,19 @@ class _Patches:
         return is_found
 
 
-def read_blocks(
-    workspace: Workspace, wanted: Sequence[Wanted], at_hand: RawBlocks | None = None
-) -> list[Bits]:
-    """Nothing is read that is `at_hand`."""
-    by_block = [[_with_peers(patch, each.peers) for patch in each.block.patches] for each in wanted]
+def read_blocks(workspace: Workspace, wanted: Sequence[Wanted]) -> list[Bits]:
+    return read_beside(workspace, wanted, [])[0]
+
+
+def read_beside(
+    workspace: Workspace, wanted: Sequence[Wanted], at_hand: Sequence[RawBlocks]
+) -> tuple[list[Bits], list[RawBlocks]]:
+    """Nothing is read that is `at_hand`. Also returns what is at hand afterwards."""
+    blocks = [(each, block) for each in wanted for block in _stored_blocks(each.block)]
+    by_block = [[_with_peers(patch, each.peers) for patch in block.patches] for each, block in blocks]
     ledgers = {
         file: each.ledger
-        for each, own in zip(wanted, by_block, strict=True)
+        for (each, _), own in zip(blocks, by_block, strict=True)
         for patches in own
         if each.ledger and each.ledger.watches(patches.patch.stored)
         for file, _ in patches.spans
@@ -70,16 +76,36 @@ def read_blocks(
         if ledger := ledgers.get(file):
             ledger.see(file, offset, data)
 
-    missing = [patches for own in by_block for patches in own if not (at_hand and patches.find_in(at_hand))]
+    missing = [patches for own in by_block for patches in own if not any(map(patches.find_in, at_hand))]
     anew = RawBlocks(workspace, (span for patches in missing for span in patches.spans))
-    for raw in filter(None, (at_hand, anew)):
+    for raw in (*at_hand, anew) if ledgers else ():
         for stretch in raw.stretches():
             see(*stretch)
     _read_packed(workspace, [patches for patches in missing if not patches.find_in(anew)], see)
-    return [
-        functools.partial(_assembled, workspace, each.block, own)
-        for each, own in zip(wanted, by_block, strict=True)
-    ]
+    stored: Iterator[Bits] = (
+        functools.partial(_assembled, workspace, block, own)
+        for (_, block), own in zip(blocks, by_block, strict=True)
+    )
+    return [_bits_of(each.block, stored) for each in wanted], [*at_hand, anew]
+
+
+def _stored_blocks(block: StoredBlock | DerivedBlock) -> list[StoredBlock]:
+    return [block] if isinstance(block, StoredBlock) else [held for _, held in block.operands.values()]
+
+
+def _bits_of(block: StoredBlock | DerivedBlock, stored: Iterator[Bits]) -> Bits:
+    """Takes its own from `stored`."""
+    if isinstance(block, StoredBlock):
+        return next(stored)
+    from shardflow.verifier.decoding import derived_values  # it imports torch
+
+    operands = {role: next(stored) for role in block.operands}
+
+    def derived() -> Array:
+        values = derived_values(block, {role: bits()[0] for role, bits in operands.items()})
+        return retyped(values, block.dtype.size)[None]
+
+    return derived
 
 
 def gathered(

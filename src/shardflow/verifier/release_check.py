@@ -18,11 +18,16 @@ from shardflow.verifier.evidence import Evidence
 from shardflow.verifier.ledger import Ledger, Sums, add_sums
 from shardflow.verifier.lookup import lookup_problems
 from shardflow.verifier.outlines import Outline, OutlineFile
-from shardflow.verifier.source_check import refuse_faulty_source, unequal_expert_ranks
+from shardflow.verifier.source_check import (
+    check_inputs,
+    checkpoints_of,
+    differing_copies,
+    refuse_faulty_source,
+)
 from shardflow.verifier.survey import Opener, OutputFile, survey
 from shardflow.verifier.tally import Tally
 from shardflow.verifier.window_check import Expectation, WindowsCheck, as_written
-from shardflow.wording import Problem
+from shardflow.wording import Problem, either
 
 _NOTABLE_SHARE = 0.01
 
@@ -43,16 +48,21 @@ class ReleaseCheck:
         """Where the weights and their index do not exist yet, `files` has their outlines."""
         self._source, self._keymap, self._folder, self._records = source, keymap, folder, records
         self._outlines = files if isinstance(files, Mapping) else {}
-        self._original = Checkpoint(keymap.source, keymap.ranks)
+        self._operands = checkpoints_of(keymap)
+        self._original = self._operands[0]
+        self._checksums = {
+            file: crc for each in (source, *source.inputs) for file, crc in each.checksums.items()
+        }
         form = keymap.target.form
         self._output = Checkpoint(keymap.target, [{}] * (1 if form.chunked else form.tp))
         opener = self._opener(files.__getitem__) if isinstance(files, Mapping) else files
         self.files = self._survey(opener)
-        self._reject(lookup_problems(opener, records, self.files, self._original, self._output))
+        self._reject(lookup_problems(opener, records, self.files, self._operands, self._output))
         constants = {constant.key: constant for constant in keymap.target.constants}
-        comparison = Comparison(self._original, self._output, keymap.replicas)
+        comparison = Comparison(self._operands, self._output, keymap.replicas, keymap.computation)
         self._expectation = Expectation(self.files, self._outlines, comparison, constants)
         self._wrong_source_constants: list[tuple[str, str]] = []
+        self._differing_in_inputs: set[str] = set()
         self._sums_of_copies: Sums = {}
         """They are added last, so that they displace none of the longer stretches from a cluster."""
         self.evidence = Evidence()
@@ -61,9 +71,12 @@ class ReleaseCheck:
         """Its ranks' copies and its padding are small, so their faults can be found before anything is
         written. Copies of chunks can be most of a checkpoint, and are left to `close`."""
         locate_all(self._original.ranks[0].values())
-        ledger = Ledger(self._original.ranks, self._source.checksums, self._sums_of_copies)
+        ledger = self._ledger(self._sums_of_copies)
         check_replicas_and_padding(self._original, ledger, self.evidence.tally, memory, backend)
         self._wrong_source_constants = self._original.wrong_constants()
+        self._differing_in_inputs = check_inputs(
+            self._source.url, self._keymap, self._operands, ledger, memory, backend
+        )
 
     def refuse_faulty_source(self) -> None:
         refuse_faulty_source(
@@ -71,7 +84,7 @@ class ReleaseCheck:
         )
 
     def begin(self, windows: Sequence[Window]) -> WindowsCheck:
-        return WindowsCheck(self._expectation, self._ledger(), self.evidence, windows)
+        return WindowsCheck(self._expectation, self._ledger(self.evidence.source), self.evidence, windows)
 
     def crcs(self) -> dict[str, int]:
         """Of the files that have been checked whole."""
@@ -87,14 +100,16 @@ class ReleaseCheck:
         refuse_faulty_source(self._source.url, self._keymap, tally, self._wrong_source_constants)
         self._reject(list(self._value_problems(tally)))
         self._reject(list(self._framing_problems()))
-        differing = {key for key, _ in [*tally.unequal_replicas, *tally.unequal_chunks]}
-        differing |= {original for _, original in unequal_expert_ranks(self._keymap, tally)}
+        differing = differing_copies(self._keymap, tally) | self._differing_in_inputs
         return Findings(
             tensors=len(self._keymap.target.rows),
             bytes=tally.bytes,
             non_finite=dict(sorted(tally.non_finite.items())),
             differing_replicas=tuple(sorted(differing)),
             cast=recipe.dtype,
+            formulas=self._keymap.computation.steps,
+            has_products=bool(self._keymap.computation.with_products),
+            quantisation_error=_quantisation_error(tally),
             averaged=bool(tally.unequal_replicas) and self._keymap.replicas == "mean",
             underflow=_notable_underflow(tally),
         )
@@ -103,8 +118,8 @@ class ReleaseCheck:
         if problems:
             raise VerificationError(f"the output does not match {self._source.url}", problems)
 
-    def _ledger(self) -> Ledger:
-        return Ledger(self._original.ranks, self._source.checksums, self.evidence.source)
+    def _ledger(self, sums: Sums) -> Ledger:
+        return Ledger([rank for each in self._operands for rank in each.ranks], self._checksums, sums)
 
     def _opener(self, outline_of: Callable[[str], Outline]) -> Opener:
         def opened(name: str) -> File:
@@ -124,10 +139,11 @@ class ReleaseCheck:
         source = self._source
         add_sums(self.evidence.source, self._sums_of_copies)
         buffer = memoryview(bytearray(min(memory // 4, 32 << 20 if source.files[0].remote else 4 << 20)))
-        if problems := list(self._ledger().problems(buffer, alive)):
-            edited = " If it was edited on purpose, remove its manifest." if source.checksums else ""
+        if problems := list(self._ledger(self.evidence.source).problems(buffer, alive)):
+            edited = " If it was edited on purpose, remove its manifest." if self._checksums else ""
             advice = f"Restore it from a good copy.{edited}"
-            raise CorruptError(f"{source.url} has changed since it was saved", problems, advice)
+            changed = either([each.url for each in (source, *source.inputs)])
+            raise CorruptError(f"{changed} has changed since it was saved", problems, advice)
 
     def _value_problems(self, tally: Tally) -> Iterator[Problem]:
         by_fault = {
@@ -169,3 +185,11 @@ class ReleaseCheck:
 def _notable_underflow(tally: Tally) -> dict[str, float]:
     shares = {key: lost / tally.nonzero[key] for key, lost in sorted(tally.underflowed.items()) if lost > 0}
     return {key: round(share, 4) for key, share in shares.items() if share >= _NOTABLE_SHARE}
+
+
+def _quantisation_error(tally: Tally) -> dict[str, float]:
+    errors = {
+        key: round((tally.squared_error[key] / norm) ** 0.5, 5) if norm else 0.0
+        for key, norm in tally.squared_norm.items()
+    }
+    return dict(sorted(errors.items(), key=lambda item: (-item[1], item[0])))

@@ -1,12 +1,15 @@
 """Whether a source agrees with itself: its copies are equal, its padding is zero, its constants are right."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from shardflow.errors import RequestError
+from shardflow.index.tensors import locate_all
 from shardflow.mapping.keymap import KeyMap
 from shardflow.runtime.workspace import Backend
+from shardflow.verifier.agreement import disagreements
 from shardflow.verifier.checkpoint import Checkpoint
 from shardflow.verifier.copies import check_chunk_copies, check_replicas_and_padding
+from shardflow.verifier.ledger import Ledger
 from shardflow.verifier.tally import Tally
 from shardflow.verifier.values import is_plain_float
 
@@ -34,6 +37,43 @@ def check_source(url: str, keymap: KeyMap, memory: int, backend: Backend) -> Non
     """For those who only read it."""
     source = Checkpoint(keymap.source, keymap.ranks)
     refuse_faulty_source(url, keymap, _check_all_copies(source, memory, backend), source.wrong_constants())
+    check_inputs(url, keymap, checkpoints_of(keymap), None, memory, backend)
+
+
+def checkpoints_of(keymap: KeyMap) -> list[Checkpoint]:
+    """As formulas number them."""
+    others = (Checkpoint(each.arrangement, each.ranks) for each in keymap.computation.operands)
+    return [Checkpoint(keymap.source, keymap.ranks), *others]
+
+
+def check_inputs(
+    url: str,
+    keymap: KeyMap,
+    operands: Sequence[Checkpoint],
+    ledger: Ledger | None,
+    memory: int,
+    backend: Backend,
+) -> set[str]:
+    """Each checkpoint to average must agree with itself, and with the source where it is not averaged.
+
+    Returns the keys whose copies differ, where the request allows that."""
+    differing = set()
+    for operand, checkpoint in zip(keymap.computation.operands, operands[1:], strict=True):
+        locate_all(checkpoint.ranks[0].values())
+        if not operand.is_adapter:
+            own = KeyMap(operand.ranks, operand.arrangement, operand.arrangement, keymap.replicas)
+            tally = _check_all_copies(checkpoint, memory, backend, ledger)
+            refuse_faulty_source(operand.url, own, tally, checkpoint.wrong_constants())
+            differing |= differing_copies(own, tally)
+    if problems := disagreements(keymap, operands, memory, backend):
+        advice = "Only floats are averaged, and all else must be equal. To leave it out, use --drop."
+        raise RequestError(f"cannot average {url} with the other checkpoints", problems, advice)
+    return differing
+
+
+def differing_copies(keymap: KeyMap, tally: Tally) -> set[str]:
+    differing = {key for key, _ in [*tally.unequal_replicas, *tally.unequal_chunks]}
+    return differing | {original for _, original in unequal_expert_ranks(keymap, tally)}
 
 
 def source_faults(source: Checkpoint, memory: int, backend: Backend) -> _Faults:
@@ -74,9 +114,11 @@ def unequal_expert_ranks(keymap: KeyMap, tally: Tally) -> set[tuple[str, str]]:
     return {(key, other) for key, other in tally.unequal_tied if is_tied[key] == is_tied[other]}
 
 
-def _check_all_copies(source: Checkpoint, memory: int, backend: Backend) -> Tally:
+def _check_all_copies(
+    source: Checkpoint, memory: int, backend: Backend, ledger: Ledger | None = None
+) -> Tally:
     tally = Tally()
-    check_replicas_and_padding(source, None, tally, memory, backend)
+    check_replicas_and_padding(source, ledger, tally, memory, backend)
     check_chunk_copies(source.ranks[0], tally, memory, backend, lambda: None)
     return tally
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from shardflow.errors import RequestError
 from shardflow.formats import dcp_reader, read_index
 from shardflow.index.chunks import Chunked
-from shardflow.index.tensors import Tensor, locate_all
 from shardflow.index.dtypes import DType
-from shardflow.index.entries import Index, Rank, Unreadable, Value
+from shardflow.index.entries import Index, Unreadable, Value
 from shardflow.index.stored import Storage, Stored
+from shardflow.index.tensors import OnDisk, locate_all
 from shardflow.layouts.names import Envelope
 from shardflow.schema.manifest import FileRecord
 from shardflow.storage.folder import File, Folder, each_file
@@ -22,6 +22,7 @@ from shardflow.verifier.outlines import OutlineFile
 from shardflow.wording import Problem
 
 Opener = Callable[[str], File]
+_Tensors = dict[str, OnDisk]
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,8 @@ def _unwrapped(name: str, index: Index, envelope: Envelope, problems: list[Probl
     return inner
 
 
-def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Rank:
-    tensors: Rank = {}
+def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> _Tensors:
+    tensors: _Tensors = {}
     for name, index in indexes.items():
         if isinstance(index, str):
             problems.append(index)
@@ -177,7 +178,7 @@ def _tensors(indexes: Mapping[str, Index | str], problems: list[Problem]) -> Ran
 
 
 def _by_file(
-    tensors: Rank, files: Sequence[File], problems: list[Problem]
+    tensors: _Tensors, files: Sequence[File], problems: list[Problem]
 ) -> dict[File, list[tuple[Item, Storage | None]]]:
     held: dict[File, list[tuple[Item, Storage | None]]] = {file: [] for file in files}
     for key, tensor in tensors.items():
@@ -198,7 +199,7 @@ def _by_file(
     return held
 
 
-def _chunks(tensor: Tensor) -> Iterator[tuple[Box, Stored]]:
+def _chunks(tensor: OnDisk) -> Iterator[tuple[Box, Stored]]:
     if isinstance(tensor, Stored):
         yield full_box(tensor.shape), tensor
     else:
@@ -218,7 +219,7 @@ def _expected_tensors(output: Checkpoint, stage: int, stages: int) -> dict[str, 
     return expected
 
 
-def _key_problems(tensors: Rank, expected: Mapping[str, _Expected], where: str) -> list[Problem]:
+def _key_problems(tensors: _Tensors, expected: Mapping[str, _Expected], where: str) -> list[Problem]:
     problems: list[Problem] = [
         (name, f"should not be in {where}") for name in tensors if name not in expected
     ]

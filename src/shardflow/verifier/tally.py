@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -63,6 +63,9 @@ class Tally:
         """By key, the values that were not zero before a cast that can underflow."""
         self.underflowed: Counter[str] = Counter()
         """Those of them that are zero after it."""
+        self.squared_error: defaultdict[str, float] = defaultdict(float)
+        """By key, of what quantising changed."""
+        self.squared_norm: defaultdict[str, float] = defaultdict(float)
         self.bytes = 0
         self.counts_on_device: list[Array] = []
         """Two rows for each cast. They are fetched together, because each alone would cost a GPU a wait."""
@@ -98,6 +101,9 @@ class Tally:
             self.non_finite.update(other.non_finite)
             self.nonzero.update(other.nonzero)
             self.underflowed.update(other.underflowed)
+            for key, square in other.squared_norm.items():
+                self.squared_norm[key] += square
+                self.squared_error[key] += other.squared_error[key]
             self.bytes += other.bytes
 
     def _kinds(self) -> list[dict[tuple[str, Any], Difference]]:

@@ -3,18 +3,23 @@
 One tree can fill several tensors of a kind at once. So every array here has a first axis more than its node.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import einops
 import numpy
 
 from shardflow.index.boxes import row_major
-from shardflow.index.tensors import Tensor
 from shardflow.index.stored import Stored
+from shardflow.index.tensors import Tensor
 from shardflow.planning.lazy import (
+    BlockValues,
+    ByBlocks,
     Cast,
     Concat,
+    Derived,
+    Formula,
     Literal,
     Mean,
     Node,
@@ -23,11 +28,12 @@ from shardflow.planning.lazy import (
     Slice,
     Stack,
     Transpose,
+    WeightedSum,
     Zeros,
     slices,
 )
-from shardflow.runtime.arrays import Array, assign, clear, empty, strided
-from shardflow.runtime.checks import Checks
+from shardflow.runtime.arrays import Array, assign, clear, empty, retyped, strided
+from shardflow.runtime.checks import AT_ONCE, Checks
 from shardflow.runtime.raw_blocks import RawBlocks
 from shardflow.runtime.workspace import Workspace
 from shardflow.writer.reading import Origin, Placed, read_blocks
@@ -54,7 +60,7 @@ def evaluate(
     workspace: Workspace, fills: Sequence[Fill], then: Callable[[], None] = lambda: None
 ) -> RawBlocks:
     """`then` may use what has been filled. Returns the source's bytes as they were read."""
-    leaves, raw = _read(workspace, fills)
+    leaves, raw = _read(workspace, fills, [])
 
     def fill_all(checks: Checks) -> None:
         for fill, own in zip(fills, leaves, strict=True):
@@ -62,7 +68,7 @@ def evaluate(
             target = Placed(fill.memory, fill.offsets, size, shape, row_major(shape))
             spacings = [placed.positions for patches in own.values() for _, placed in patches]
             for members in evenly_spaced([fill.offsets, *spacings]):
-                _Evaluator(workspace, fill.memory, own, members, checks).fill(
+                _Evaluator(workspace, fill.memory, own, members, checks, [raw]).fill(
                     fill.node, target.array(members)
                 )
         then()
@@ -90,6 +96,7 @@ class _Evaluator:
     leaves: _Leaves
     members: range
     checks: Checks
+    at_hand: list[RawBlocks]
 
     def fill(self, node: Node, out: Array) -> None:
         match node:
@@ -128,6 +135,8 @@ class _Evaluator:
                 return einops.rearrange(self.value(source), batched, **dict(sizes))
             case Cast() | Mean():
                 return self._computed(node)
+            case Derived() | WeightedSum() | BlockValues() | ByBlocks():
+                return retyped(self._of_formula(node), node.dtype.size)[None]
         out = empty(self.memory, node.dtype.size, (len(self.members), *node.shape))
         self.fill(node, out)
         return out
@@ -142,12 +151,30 @@ class _Evaluator:
         copies = list(map(self.value, node.copies))
         return numerics.mean(copies, node.copies[0].dtype, node.dtype, node.key, self.checks)
 
+    def _of_formula(self, node: Formula) -> Array:
+        """A tensor with a formula is a batch by itself."""
+        from shardflow.writer import block_values, formulas  # they import torch
+
+        if isinstance(node, BlockValues):
+            return block_values.block_values(node, self.workspace, self._reading).to(self.memory.device)
+        return formulas.compute(node, lambda operand: self.value(operand)[0], self.checks)
+
+    @contextlib.contextmanager
+    def _reading(self, node: Node) -> Iterator[Array]:
+        """The bits of a node that is not among those that were read for."""
+        with self.workspace.step():
+            (leaves,), raw = _read(self.workspace, [Fill(node, self.memory, [0])], self.at_hand)
+            inner = replace(self, leaves=leaves, checks=AT_ONCE, at_hand=[*self.at_hand, raw])
+            yield inner.value(node)[0]
+
 
 def _transposed(batch: Array) -> Array:
     return batch.swapaxes(1, -1) if batch.ndim > 2 else batch
 
 
-def _read(workspace: Workspace, fills: Sequence[Fill]) -> tuple[list[_Leaves], RawBlocks]:
+def _read(
+    workspace: Workspace, fills: Sequence[Fill], at_hand: Sequence[RawBlocks]
+) -> tuple[list[_Leaves], RawBlocks]:
     wanted = [
         (number, leaf, place, block)
         for number, fill in enumerate(fills)
@@ -155,7 +182,7 @@ def _read(workspace: Workspace, fills: Sequence[Fill]) -> tuple[list[_Leaves], R
         for place, block in _patches(leaf)
     ]
     blocks = [(block, _origins(fills[number], leaf, block)) for number, leaf, _, block in wanted]
-    placed, raw = read_blocks(workspace, blocks)
+    placed, raw = read_blocks(workspace, blocks, at_hand)
     leaves: list[_Leaves] = [{} for _ in fills]
     for (number, leaf, place, _), found in zip(wanted, placed, strict=True):
         leaves[number].setdefault(id(leaf), []).append((place, found))

@@ -10,6 +10,7 @@ from shardflow.index.boxes import Box, extent, nbytes
 from shardflow.planning.lazy import crop, flat_boxes
 from shardflow.planning.plan import WeightFile
 from shardflow.planning.planner import OutputTensor
+from shardflow.planning.tiling import tiled
 from shardflow.runtime.raw_blocks import RawBlocks
 from shardflow.runtime.windows import Window
 from shardflow.runtime.workspace import Workspace
@@ -47,6 +48,7 @@ def _fill(
         stretches.append((twin := workspace.twin(host), host))
         for batch in batches[file.blueprint]:
             node = crop(file.planner.tree(batch.tensors[0], file.rank), batch.box)
+            node = node if batch.tensors[0].sources else tiled(node, workspace.tile)
             sources = [tensor.sources for tensor in batch.tensors] if len(batch.tensors) > 1 else []
             fills.append(Fill(node, twin, batch.offsets, sources))
 

@@ -3,10 +3,12 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
 from shardflow.planning.lazy import Node, as_stored, crop, expansion, flat_boxes
+from shardflow.planning.tiling import tiled
 from shardflow.runtime.budget import Reads, for_reading
 from shardflow.runtime.on_torch import TorchBackend
 from shardflow.runtime.workers import run_workers
@@ -41,6 +43,7 @@ def load_tensors(
         def load_batch(batch: _Batch) -> int:
             with workspace.step(), torch.inference_mode():
                 fills = [fill for key, *ends in batch for fill in _fills(nodes[key], tensors[key], *ends)]
+                fills = [replace(fill, node=tiled(fill.node, workspace.tile)) for fill in fills]
                 evaluate(workspace, _read_straight(fills) if device.type == "cpu" else fills)
             return 0
 

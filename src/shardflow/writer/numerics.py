@@ -25,7 +25,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def cast(bits: torch.Tensor, source: DType, target: DType, key: str, checks: Checks) -> torch.Tensor:
     values = bits.view(torch_dtype(source))
     # From float64, torch's CPU kernels go by way of float32. Saying so makes every device agree.
-    narrowed = values.float() if source.size == 8 else values
+    narrowed = values.float() if source.size == 8 and target.size < 8 else values
     return _checked_bits(values, narrowed.to(torch_dtype(target)), target, key, checks)
 
 

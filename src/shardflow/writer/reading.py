@@ -36,17 +36,24 @@ class Placed:
 
 
 def read_blocks(
-    workspace: Workspace, blocks: Sequence[tuple[Stored, Sequence[Origin]]]
+    workspace: Workspace, blocks: Sequence[tuple[Stored, Sequence[Origin]]], at_hand: Sequence[RawBlocks] = ()
 ) -> tuple[list[Placed], RawBlocks]:
     """Each block stands for several that lie alike, at these origins. What has no gaps, or has them filled by
     other blocks, is read as it lies, and the verifier finds it among the raw blocks. The rest is packed."""
     spans = [_spans(block, origins) for block, origins in blocks]
-    raw = RawBlocks(workspace, [span for own in spans for span in own])
-    packer, placed, packed = _Packer(workspace), {}, {}
-    for number, ((block, origins), own) in enumerate(zip(blocks, spans, strict=True)):
-        found = [position for file, span in own if (position := raw.find(file, span)) is not None]
-        if len(found) == len(own):
-            placed[number] = Placed(raw.memory, found, block.dtype.size, block.shape, block.strides)
+    placed = {
+        number: found
+        for earlier in at_hand
+        for number, (block, _) in enumerate(blocks)
+        if (found := _found_in(earlier, block, spans[number]))
+    }
+    missing = [number for number in range(len(blocks)) if number not in placed]
+    raw = RawBlocks(workspace, [span for number in missing for span in spans[number]])
+    packer, packed = _Packer(workspace), {}
+    for number in missing:
+        block, origins = blocks[number]
+        if found := _found_in(raw, block, spans[number]):
+            placed[number] = found
         else:
             packed[number] = packer.pack(block, origins)
     read_ranges(packer.requests)
@@ -57,6 +64,15 @@ def read_blocks(
         positions = range(0, len(host), len(host) // len(origins))
         placed[number] = Placed(workspace.upload(host), positions, block.dtype.size, block.shape, strides)
     return [placed[number] for number in range(len(blocks))], raw
+
+
+def _found_in(raw: RawBlocks, block: Stored, spans: list[tuple[File, Span]]) -> Placed | None:
+    found = [position for file, span in spans if (position := raw.find(file, span)) is not None]
+    return (
+        Placed(raw.memory, found, block.dtype.size, block.shape, block.strides)
+        if len(found) == len(spans)
+        else None
+    )
 
 
 def _spans(block: Stored, origins: Sequence[Origin]) -> list[tuple[File, Span]]:

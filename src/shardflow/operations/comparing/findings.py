@@ -56,7 +56,7 @@ def compare_sources(
         only_in_b=only_in_b,
         mismatches=tuple(sorted(mismatches, key=badness, reverse=True)),
         not_compared=_not_compared(_passed_over(left, right), _passed_over(right, left)),
-        warnings=tuple(dict.fromkeys(warning for source in sources for warning in source.warnings)),
+        warnings=tuple(dict.fromkeys(warning for side in (left, right) for warning in side.source.warnings)),
         seconds=round(time.monotonic() - start, 3),
     )
 

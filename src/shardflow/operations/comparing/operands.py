@@ -23,6 +23,7 @@ from shardflow.mapping.loose_keys import advice_on_rules
 from shardflow.mapping.remap import Remapped, remap_keys
 from shardflow.mapping.tabulation import table
 from shardflow.operations.comparing.families import tied_keys, untied, with_families
+from shardflow.operations.comparing.quantised import by_value
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.sidecars import Description
@@ -46,7 +47,8 @@ class Operand:
 
 def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     """Both sides, and whether their tensors are matched through their layouts' tables instead of by key."""
-    remapped = _remap_both(sources, recipe)
+    prepared = by_value(sources, _remap_both(sources, recipe))
+    sources, remapped = [each.source for each in prepared], [each.remapped for each in prepared]
     own = [_identity(source, keys, recipe) for source, keys in zip(sources, remapped, strict=True)]
     identities = [_settled(*side, recipe) for side in zip(sources, remapped, own, reversed(own), strict=True)]
     identities = _by_any_table(sources, remapped, identities, recipe)
@@ -59,7 +61,7 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
     sides = [bind(*side, with_state) for side in zip(sources, identities, remapped, strict=True)]
     with_head = any(mapped.arrangement.has_head for mapped in sides)
     operands = []
-    for source, mapped in zip(sources, sides, strict=True):
+    for source, mapped, side in zip(sources, sides, prepared, strict=True):
         layout, tied = mapped.identity.layout, _tied_names(mapped, by_table) if with_head else []
         if by_table or mapped.arrangement.tp > 1:
             _check_fit(source, mapped)
@@ -67,7 +69,8 @@ def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
             plain = Identity(PLAIN, mapped.identity.form)
             mapped = bind(source, plain, mapped.remapped, Recipe(source=recipe.source))
         ties = tied_keys(mapped.identity.family) if mapped.identity.family else {}
-        operands.append(_operand(source, layout, untied(mapped, ties) if ties else mapped, tied, ties))
+        mapped = side.finish(untied(mapped, ties) if ties else mapped)
+        operands.append(_operand(source, layout, mapped, tied, ties))
     return operands, by_table
 
 

@@ -13,10 +13,12 @@ from shardflow.index.dtypes import DType
 from shardflow.layouts.table import Row
 from shardflow.operations.comparing.measures import WORKING_BYTES, Deviation, Tolerance, measure
 from shardflow.operations.comparing.operands import Operand
+from shardflow.runtime.arrays import retyped
 from shardflow.runtime.budget import Reads, for_reading
 from shardflow.runtime.checks import Checks
 from shardflow.runtime.on_torch import TorchBackend
 from shardflow.runtime.workspace import Workspace
+from shardflow.verifier.arithmetic import torch_dtype
 from shardflow.verifier.blocks import run_blocks, tiles
 from shardflow.verifier.checkpoint import Checkpoint, Piece
 from shardflow.verifier.ledger import Ledger
@@ -142,7 +144,7 @@ class PairMeasurer:
         """Those that have not been measured, each with the bytes that it takes."""
         for number in numbers:
             pair = self.pairs[number]
-            cost = sum(tensor.dtype.size * (1 + tensor.side.is_joined(tensor.parts[0])) for tensor in pair)
+            cost = sum(tensor.dtype.size + tensor.side.working_bytes(tensor.parts[0]) for tensor in pair)
             together = math.lcm(*(tensor.side.rows_together(tensor.parts[0]) for tensor in pair))
             for box in tiles(whole(pair[0].shape), self._room // cost, together):
                 if (number, box) not in self._measured:
@@ -172,7 +174,14 @@ class PairMeasurer:
         read = iter(read_blocks(workspace, requests))
         return {
             (number, box): [
-                _joined(box, [(p.place.box, p.place.unpack(next(read)())[0]) for p in side]) for side in sides
+                _joined(
+                    box,
+                    [
+                        (p.place.box, _in_dtype(p, p.place.unpack(next(read)())[0], tensor.dtype))
+                        for p in side
+                    ],
+                )
+                for side, tensor in zip(sides, self.pairs[number], strict=True)
             ]
             for (number, box), sides in wanted.items()
         }
@@ -189,6 +198,14 @@ class PairMeasurer:
         for (number, box), sides in values.items():
             dtypes = [tensor.dtype for tensor in self.pairs[number]]
             self._measured[number, box] = measure(sides, dtypes, box, self.tolerance, self._slab)
+
+
+def _in_dtype(piece: Piece, bits: torch.Tensor, dtype: DType) -> torch.Tensor:
+    """Dequantised values come in float32."""
+    if piece.stored.dtype == dtype:
+        return bits
+    rounded: torch.Tensor = retyped(bits.view(torch.float32).to(torch_dtype(dtype)), dtype.size)
+    return rounded
 
 
 def _joined(box: Box, pieces: list[tuple[Box, torch.Tensor]]) -> torch.Tensor:

@@ -21,9 +21,19 @@ from shardflow.pipeline import stages
 from shardflow.pipeline.fingerprint import changed_options, shaping_options
 from shardflow.pipeline.job import Job
 from shardflow.pipeline.preflight import plan_release
-from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, SourceFile, manifest_names, read_manifest
+from shardflow.schema.manifest import (
+    SUFFIX,
+    FileRecord,
+    InputRecord,
+    Manifest,
+    SourceFile,
+    manifest_names,
+    read_manifest,
+)
 from shardflow.schema.results import Outcome, Swept
 from shardflow.source.file_names import names_a_share
+from shardflow.source.inputs import read_inputs
+from shardflow.source.record import input_records
 from shardflow.source.sidecars import stated_digest
 from shardflow.storage.folder import Folder, Stat, Tree, WritableFolder, each_file
 from shardflow.storage.journal import journal_names
@@ -186,6 +196,8 @@ class Backlog:
             return "it has changed since it was published"
         if changed := changed_options(self._request.recipe, release):
             return f"it was published with another {' and '.join(changed)}"
+        if [each.files for each in release.inputs] != [each.files for each in self._inputs]:
+            return "it was published with another version of an adapter, or of a checkpoint to average"
         if release.declaration and self._request.recipe.layout and not self._same_rules(checkpoint, release):
             return f"it was published before {release.layout} last changed"
         if self._wants_other_names(checkpoint, release):
@@ -218,6 +230,11 @@ class Backlog:
     def _stated_model(self) -> str:
         return stated_digest(self._request.recipe)
 
+    @functools.cached_property
+    def _inputs(self) -> tuple[InputRecord, ...]:
+        with contextlib.ExitStack() as folders:
+            return input_records(*read_inputs(self._request.recipe, folders.callback))
+
     def _same_model(self, checkpoint: Checkpoint, release: Manifest) -> bool:
         """Another `model` may still make the same release, which the headers are enough to tell."""
         return (
@@ -241,7 +258,8 @@ class Backlog:
         files = {
             posixpath.join(checkpoint.folder, n): (s.size, s.identity) for n, s in checkpoint.files.items()
         }
-        facts = json.dumps([files, shaping_options(recipe), recipe.require_finite], sort_keys=True)
+        inputs = [each.model_dump(mode="json") for each in self._inputs]
+        facts = json.dumps([files, shaping_options(recipe), recipe.require_finite, *inputs], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:32] + ".txt"
 
 
