@@ -70,7 +70,7 @@ def _table(coding: str, device: torch.device) -> torch.Tensor:
 
 def decoded(words: torch.Tensor, coding: str) -> torch.Tensor:
     """In float32, with all values of a word along the last axis."""
-    octets = words.contiguous().view(-1).view(torch.uint8)
+    octets = words.contiguous().as_strided([words.numel()], [1]).view(torch.uint8)
     found = _table(coding, words.device).index_select(0, octets.int())
     return found.view(torch.float32).reshape(*words.shape[:-1], -1)
 

@@ -101,7 +101,7 @@ def _folded(sizes: torch.Tensor, axis: int, length: int, statistic: Statistic) -
     fold = torch.sum if statistic.kind == "norm" else torch.amax
     full, rest = divmod(sizes.shape[axis], length)
     head, tail = torch.split(sizes, [full * length, rest], axis)
-    runs = [fold(head.unflatten(axis, (full, length)), axis + 1)] if full else []
+    runs = [fold(torch.unflatten(head, axis, (full, length)), axis + 1)] if full else []
     return torch.cat([*runs, fold(tail, axis, keepdim=True)] if rest else runs, axis)
 
 
