@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CONSUMERS := $(basename $(notdir $(wildcard tests/consumers/environments/*.txt)))
 
-BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service)
+BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service formulas)
 GPU_VENV ?= .venv-gpu
 
 .PHONY: demo serve test test-consumers test-types test-families test-gpu lint options-page bench $(BENCHMARKS) bench-gpu install
@@ -42,6 +42,7 @@ $(BENCHMARKS): bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-s3 bench-load: $(VENV)/.rivals
+bench-formulas: .rivals/llmcompressor/.installed .rivals/mergekit/.installed
 
 test-gpu: $(GPU_VENV)/.installed
 	TEST_DEVICE=$(or $(DEVICE),cuda) $(GPU_VENV)/bin/python -m pytest --noconftest tests/gpu $(ARGS)
@@ -59,6 +60,12 @@ $(VENV)/.installed: pyproject.toml
 # What shardflow is measured against.
 $(VENV)/.rivals: $(VENV)/.installed
 	$(BIN)/pip install --quiet obstore runai-model-streamer runai-model-streamer-s3
+	touch $@
+
+# These two need other versions of transformers.
+.rivals/%/.installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)' $*
 	touch $@
 
 # The engine alone, with no Prefect or s3fs. It borrows what $(PYTHON) has, so that the machine's own torch is used.

@@ -1,9 +1,11 @@
-"""CUDA beside the CPU path, on Cosmos-4B shapes to TP 4, and the bandwidth between host and device."""
+"""CUDA beside the CPU path, on splits and formulas of 8 GB, and the bandwidth between host and device."""
 
 import json
 import sys
 import time
+from pathlib import Path
 
+from benchmarks.formulas import make_jobs
 from benchmarks.measuring import (
     MIB,
     benchmark,
@@ -39,6 +41,25 @@ def bandwidth(device: str) -> dict[str, float]:
     return speeds
 
 
+def formulas(folder: Path, layers: int, device: str, repeats: int) -> None:
+    """Storage should be the only limit: the baseline reads as much, and writes at least as much."""
+    out, jobs = folder / "out", make_jobs(folder, layers)
+    model = jobs["merge"].inputs[0]
+    for job in jobs.values():
+        only_moving = [
+            "sh",
+            "-c",
+            'cp -r "$1" "$2" && sync && shift 3 && for f; do cat "$f"/* >/dev/null; done',
+        ]
+        commands = {
+            "`cp` and `sync`": [*only_moving, "sh", model, out, *job.inputs],
+            "The CPU path": convert(job.inputs[0], out, *job.options),
+            f"--device {device}": convert(job.inputs[0], out, *job.options, device=device),
+        }
+        contenders = {name: on_disk(command, [model, *job.inputs], out) for name, command in commands.items()}
+        print_race(job.title, interleave(contenders, repeats), 1.1)
+
+
 def main() -> None:
     with benchmark(__doc__, layers=16, device="cuda") as (folder, arguments):
         probe = "import json, sys, benchmarks.gpu as gpu; print(json.dumps(gpu.bandwidth(sys.argv[1])))"
@@ -54,6 +75,8 @@ def main() -> None:
                 )
             }
             print_race(title, interleave(contenders, arguments.repeats), 1.0)
+        source.unlink()
+        formulas(folder, arguments.layers, arguments.device, arguments.repeats)
 
 
 if __name__ == "__main__":

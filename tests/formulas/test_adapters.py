@@ -26,14 +26,22 @@ CASES = {
     "patterns": (
         "llama",
         {},
-        LINEAR | {"rank_pattern": {"o_proj": 2, "^model.layers.1.mlp.up_proj": 7}, "alpha_pattern": {r"0\..*_proj": 1}},
+        LINEAR
+        | {
+            "rank_pattern": {"o_proj": 2, "^model.layers.1.mlp.up_proj": 7},
+            "alpha_pattern": {r"0\..*_proj": 1},
+        },
     ),
     "embedding": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "embedding with dora": ("llama", {}, {"target_modules": ["embed_tokens"], "use_dora": True}),
     "tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
     "modules to save": ("llama", {}, QUERY | {"modules_to_save": ["lm_head", "norm"]}),
     "a head of its own": ("llama", TIED, QUERY | {"modules_to_save": ["lm_head"]}),
-    "a trained tie": ("llama", TIED, QUERY | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "a trained tie": (
+        "llama",
+        TIED,
+        QUERY | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
     "biases": ("qwen2", {}, QUERY | {"bias": "all"}),
     "lora bias": ("qwen2", {}, QUERY | {"lora_bias": True}),
     "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "c_fc"]}),
@@ -55,7 +63,9 @@ def state_of(model, folder):
 
 def prepared(folder, kind="llama", changes=None, settings=LINEAR, dtype=torch.bfloat16):
     tiny_model(kind, **changes or {}).to(dtype).save_pretrained(folder / "base")
-    model_class = getattr(transformers, json.loads((folder / "base/config.json").read_text())["architectures"][0])
+    model_class = getattr(
+        transformers, json.loads((folder / "base/config.json").read_text())["architectures"][0]
+    )
     model = model_class.from_pretrained(folder / "base")
     trained(model, **settings).save_pretrained(folder / "adapter")
     return model, folder / "base", folder / "adapter"
@@ -87,7 +97,10 @@ def test_in_float32_the_logits_are_those_of_the_unmerged_model(tmp_path, out, na
 @pytest.mark.parametrize("changes", [{}, TIED], ids=["untied", "tied"])
 @pytest.mark.parametrize(
     "settings",
-    [{"target_modules": ["embed_tokens", "q_proj"]}, QUERY | {"modules_to_save": ["embed_tokens", "lm_head"]}],
+    [
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        QUERY | {"modules_to_save": ["embed_tokens", "lm_head"]},
+    ],
     ids=["targeted", "saved"],
 )
 def test_a_grown_vocabulary(tmp_path, out, settings, changes):
@@ -97,8 +110,16 @@ def test_a_grown_vocabulary(tmp_path, out, settings, changes):
     trained(model, **settings).save_pretrained(adapter, save_embedding_layers=True)
     (base / "tokenizer.json").write_text('{"tokens": 97}')
     (adapter / "tokenizer.json").write_text('{"tokens": 104}')
+    if not changes and "modules_to_save" not in settings:  # peft saves no head then
+        with pytest.raises(
+            shardflow.RequestError, match=r"vocabulary of 104, but lacks the grown lm_head\.weight"
+        ):
+            shardflow.convert(base, out, adapter=adapter)
+        return
     shardflow.convert(base, out, adapter=adapter)
-    assert_within_one_unit(state_of(model, out), merged_by_peft(model, adapter).state_dict(), model.state_dict())
+    assert_within_one_unit(
+        state_of(model, out), merged_by_peft(model, adapter).state_dict(), model.state_dict()
+    )
     assert (out / "tokenizer.json").read_text() == '{"tokens": 104}'
     shardflow.verify(out, against=base)
 
@@ -121,7 +142,9 @@ def test_a_checkpoint_with_its_adapter_inside(tmp_path, out, file):
     with pytest.raises(shardflow.RequestError):
         shardflow.convert(source, out, model=base, layout="hf")
     shardflow.convert(source, out, model=base, layout="hf", adapter=adapter / "adapter_config.json")
-    assert_within_one_unit(state_of(model, out), merged_by_peft(model, adapter).state_dict(), model.state_dict())
+    assert_within_one_unit(
+        state_of(model, out), merged_by_peft(model, adapter).state_dict(), model.state_dict()
+    )
     shardflow.verify(out, against=source)
 
 
@@ -140,7 +163,9 @@ def test_onto_a_quantised_base(tmp_path, out):
 
 @pytest.mark.parametrize("name", ["dora", "embedding", "experts"])
 @pytest.mark.parametrize(
-    "options", [{"layout": "vllm", "tp": 4}, {"layout": "megatron", "tp": 2}, {"layout": "transformers", "tp": 2}], ids=str
+    "options",
+    [{"layout": "vllm", "tp": 4}, {"layout": "megatron", "tp": 2}, {"layout": "transformers", "tp": 2}],
+    ids=str,
 )
 def test_into_any_layout_and_from_any(tmp_path, out, name, options):
     _, base, adapter = prepared(tmp_path, *CASES[name])
@@ -181,15 +206,23 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {f"{KEY}.lora_B.weight": None}, "its matrix B is missing"),
         ({}, {f"{KEY}.lora_B.weight": torch.ones(60, 4)}, r"its update is \[60, 64\]"),
         ({}, {f"{KEY}.lora_E": torch.ones(4)}, "does not know what this"),
-        ({}, {"base_model.model.score.weight": torch.ones(2, 64)}, "score.weight: the model has no such tensor"),
+        (
+            {},
+            {"base_model.model.score.weight": torch.ones(2, 64)},
+            "score.weight: the model has no such tensor",
+        ),
     ],
 )
 def test_what_is_not_understood_is_refused(saved, tmp_path, out, settings, tensors, words):
     _, base, original = saved
     adapter = tmp_path / "adapter"
-    save_json(json.loads((original / "adapter_config.json").read_text()) | settings, adapter / "adapter_config.json")
+    save_json(
+        json.loads((original / "adapter_config.json").read_text()) | settings, adapter / "adapter_config.json"
+    )
     state = read(original / "adapter_model.safetensors") | tensors
-    save({key: each for key, each in state.items() if each is not None}, adapter / "adapter_model.safetensors")
+    save(
+        {key: each for key, each in state.items() if each is not None}, adapter / "adapter_model.safetensors"
+    )
     with pytest.raises(shardflow.RequestError, match=words):
         shardflow.convert(base, out, adapter=adapter)
     assert not out.exists()

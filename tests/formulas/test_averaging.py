@@ -7,7 +7,19 @@ import pytest
 import torch
 
 import shardflow
-from tests.checkpoints import LLAMA, assert_same, distinct, flip_bit, llama_state, offset_of, read, read_ranks, save, save_json, save_llama
+from tests.checkpoints import (
+    LLAMA,
+    assert_same,
+    distinct,
+    flip_bit,
+    llama_state,
+    offset_of,
+    read,
+    read_ranks,
+    save,
+    save_json,
+    save_llama,
+)
 from tests.oracles import tiny_models
 from tests.oracles.quantised import SCHEMES, save_quantised, unpacked
 from tests.oracles.tiny_configs import CONFIGS
@@ -21,7 +33,11 @@ def mean(states, weights=None, dtype=None):
     weights = weights or [1] * len(states)
     return {
         key: functools.reduce(
-            operator.add, (state[key].double() * (weight / sum(weights)) for state, weight in zip(states, weights, strict=True))
+            operator.add,
+            (
+                state[key].double() * (weight / sum(weights))
+                for state, weight in zip(states, weights, strict=True)
+            ),
         ).to(dtype or tensor.dtype)
         for key, tensor in states[0].items()
     }
@@ -53,9 +69,9 @@ def test_in_any_formats_layouts_and_meshes(tmp_path, out, model):
         folder = save(state, tmp_path / str(number) / "model.safetensors").parent
         save_json(CONFIGS[model], folder / "config.json")
         releases.append(shardflow.convert(folder, tmp_path / f"form {number}", **form).dest)
-    shardflow.convert(releases[0], out, average_with=releases[1:], layout="hf", dtype="bfloat16")
+    result = shardflow.convert(releases[0], out, average_with=releases[1:], layout="hf", dtype="bfloat16")
     expected = mean(states, dtype=torch.bfloat16)
-    expected |= {key: value for key, value in mean(states).items() if "correction_bias" in key}
+    expected |= {key: value for key, value in mean(states).items() if key in result.spared}
     assert_same(read(out / "model.safetensors"), expected)
     shardflow.verify(out, against=releases[0])
 
@@ -74,14 +90,18 @@ def test_with_the_ranks_of_transformers(tmp_path, out):
 def test_into_ranks_and_by_load(tmp_path, out):
     states = [step(llama_state(), number) for number in range(2)]
     first, second = (save_llama(tmp_path / str(number), state) for number, state in enumerate(states))
-    expected = read_ranks(shardflow.convert(save_llama(tmp_path / "mean", mean(states)), tmp_path / "ranks", tp=4))
+    expected = read_ranks(
+        shardflow.convert(save_llama(tmp_path / "mean", mean(states)), tmp_path / "ranks", tp=4)
+    )
     assert_same(read_ranks(shardflow.convert(first, out, average_with=second, tp=4)), expected)
     assert_same(shardflow.load(first, average_with=second, tp=4, rank=3), expected[3])
 
 
 def test_a_quantised_one_is_not_rounded_before_it_is_averaged(tmp_path, out):
     sources = [save_quantised(tmp_path / name, SCHEMES[name]) for name in ("block fp8", "awq")]
-    states = [unpacked(SCHEMES[each.name], read(each / "model.safetensors"), torch.float32) for each in sources]
+    states = [
+        unpacked(SCHEMES[each.name], read(each / "model.safetensors"), torch.float32) for each in sources
+    ]
     shardflow.convert(sources[0], out, average_with=sources[1], dequantize=True)
     assert_same(read(out / "model.safetensors"), mean(states, dtype=torch.bfloat16))
 
@@ -89,10 +109,15 @@ def test_a_quantised_one_is_not_rounded_before_it_is_averaged(tmp_path, out):
 def test_integers_must_agree(tmp_path, out):
     def saved(name, last):
         state = {"w": distinct(name, (3, 4)), "scalar": distinct(name, ()), "empty": torch.ones(0, 2)}
-        return save(state | {"ids": torch.tensor([1, 2, last]), "mask": torch.ones(2).bool()}, tmp_path / name / "m.pt")
+        return save(
+            state | {"ids": torch.tensor([1, 2, last]), "mask": torch.ones(2).bool()},
+            tmp_path / name / "m.pt",
+        )
 
     first, alike, other = saved("first", 3), saved("alike", 3), saved("other", 4)
-    with pytest.raises(shardflow.RequestError, match=r"ids: .*other/m.pt differs in 1 element, first at \[2\]"):
+    with pytest.raises(
+        shardflow.RequestError, match=r"ids: .*other/m.pt differs in 1 element, first at \[2\]"
+    ):
         shardflow.convert(first, out, average_with=[alike, other])
     with pytest.raises(shardflow.RequestError, match="ids: "):
         shardflow.load(first, average_with=other)
@@ -118,7 +143,12 @@ def test_another_model_is_refused(tmp_path, out, changes, words):
 
 @pytest.mark.parametrize(
     ("weights", "words"),
-    [("1,1,1", "expected 2 numbers"), ("0,0", "all zero"), ("1,-1", "greater than or equal"), ("1,nan", "average_weights")],
+    [
+        ("1,1,1", "expected 2 numbers"),
+        ("0,0", "all zero"),
+        ("1,-1", "greater than or equal"),
+        ("1,nan", "average_weights"),
+    ],
 )
 def test_bad_weights(llama, out, weights, words):
     with pytest.raises(shardflow.RequestError, match=words):
@@ -127,7 +157,9 @@ def test_bad_weights(llama, out, weights, words):
 
 def test_every_checkpoint_is_held_against_its_own_checksums(tmp_path, out):
     states = [step(llama_state(), number) for number in range(2)]
-    first, second = (save_llama(tmp_path / str(n), state, "pytorch_model.bin") for n, state in enumerate(states))
+    first, second = (
+        save_llama(tmp_path / str(n), state, "pytorch_model.bin") for n, state in enumerate(states)
+    )
     flip_bit(path := second / "pytorch_model.bin", offset_of(path, states[1]["model.norm.weight"]))
     with pytest.raises(shardflow.RequestError, match=r"model\.norm\.weight: fails the CRC"):
         shardflow.convert(first, out, average_with=second)
@@ -140,7 +172,9 @@ def test_the_ranks_of_every_checkpoint_must_agree(llama, tmp_path, out):
     second["model.norm.weight"] += 1
     save(second, ranks / next(file.name for file in release.files if file.rank == 1))
     (ranks / "model.shardflow.json").unlink()
-    with pytest.raises(shardflow.RequestError, match=r"(?s)merge the ranks of .*ranks.*model.norm.weight: rank 1 differs"):
+    with pytest.raises(
+        shardflow.RequestError, match=r"(?s)merge the ranks of .*ranks.*model.norm.weight: rank 1 differs"
+    ):
         shardflow.convert(llama, out, average_with=ranks)
     assert shardflow.convert(llama, out, average_with=ranks, replicas="first").verification.differing_replicas
 

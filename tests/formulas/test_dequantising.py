@@ -128,14 +128,26 @@ def test_a_nan_stays_one_and_is_reported(tmp_path, out):
     ("name", "tensors", "words"),
     [
         ("block fp8", {"weight_scale_inv": None}, "it needs a weight_scale_inv"),
-        ("block fp8", {"weight_scale_inv": torch.ones(4, 8)}, r"would be .* \[8, 4\], but is float32 \[4, 8\]"),
+        (
+            "block fp8",
+            {"weight_scale_inv": torch.ones(4, 8)},
+            r"would be .* \[8, 4\], but is float32 \[4, 8\]",
+        ),
         ("block fp8", {"pre_quant_scale": torch.ones(64)}, "pre_quant_scale.* has no meaning in block FP8"),
         ("block fp8", {"weight_scale_inv": torch.full((8, 4), 1e4)}, "would overflow float16"),
         ("w4a16", {"weight_g_idx": torch.zeros(64).int()}, "weight_g_idx.* has no meaning"),
         ("w4a16", {"weight_shape": torch.tensor([128, 60])}, "weight_shape.* is not its matrix's shape"),
         ("gptq", {"g_idx": torch.arange(64).int() % 4}, "g_idx.* is not consecutive groups"),
-        ("gptq desc_act", {"g_idx": torch.full((64,), 4).int()}, "names a group that its matrix does not have"),
-        ("gptq desc_act", {"g_idx": torch.full((64,), -1).int()}, "names a group that its matrix does not have"),
+        (
+            "gptq desc_act",
+            {"g_idx": torch.full((64,), 4).int()},
+            "names a group that its matrix does not have",
+        ),
+        (
+            "gptq desc_act",
+            {"g_idx": torch.full((64,), -1).int()},
+            "names a group that its matrix does not have",
+        ),
     ],
 )
 def test_tensors_that_do_not_fit_the_scheme(tmp_path, out, name, tensors, words):
@@ -185,4 +197,4 @@ def test_compare_goes_by_value(tmp_path, name):
     plain[f"{QUERY}.weight"][7, 9] += 1
     save(plain, tmp_path / "plain" / "model.safetensors")
     (mismatch,) = shardflow.compare(tmp_path / "plain", source, memory="1MiB").mismatches
-    assert (mismatch.key, mismatch.differing, mismatch.first) == (f"{QUERY}.weight", 1, (7, 9))
+    assert (mismatch.key, mismatch.values.count, mismatch.values.first) == (f"{QUERY}.weight", 1, (7, 9))

@@ -71,14 +71,18 @@ def unstacked(rank, experts):
             continue
         matrix = "gate_up_proj" if name.startswith("gate_up_proj") else "down_proj"
         slot = name.removeprefix(matrix).removeprefix("_")
-        own = slot if slot in ("qweight", "qzeros", "scales", "g_idx", "input_scale") else f"weight_{slot}".rstrip("_")
+        own = (
+            slot
+            if slot in ("qweight", "qzeros", "scales", "g_idx", "input_scale")
+            else f"weight_{slot}".rstrip("_")
+        )
         for expert in range(experts):
             held = tensor[1:] if slot == "shape" else tensor[expert]
             state[f"{stem}.experts.{expert}.{matrix}.{own}"] = held
     return state
 
 
-@pytest.mark.parametrize(("model", "ep"), [("mixtral", 1), ("mixtral", 2), ("deepseek_v3", 2)])
+@pytest.mark.parametrize(("model", "ep"), [("mixtral", 1), ("mixtral", 2), ("qwen3_moe", 2)])
 @pytest.mark.parametrize("name", ["block fp8", "fp8 per channel", "w4a16 asymmetric", "awq"])
 def test_experts(tmp_path, out, name, model, ep):
     scheme = SCHEMES[name]
@@ -106,7 +110,9 @@ def test_each_gate_and_each_up_projection_keeps_its_own_scalar(tmp_path, out, na
 
 
 def test_gpt_oss_by_expert(tmp_path, out):
-    state = quantised.packed_mxfp4({key: each.bfloat16() for key, each in tiny_models.state("gpt_oss").items()})
+    state = quantised.packed_mxfp4(
+        {key: each.bfloat16() for key, each in tiny_models.state("gpt_oss").items()}
+    )
     source = save(state, tmp_path / "source" / "model.safetensors").parent
     save_json(CONFIGS["gpt_oss"] | {"quantization_config": {"quant_method": "mxfp4"}}, source / "config.json")
     plain = plain_twin(source, quantised.unpacked_mxfp4(state), tmp_path / "plain")
@@ -121,9 +127,13 @@ def test_block_fp8_goes_to_vllm_and_back(tmp_path, out):
     source = save_quantised(tmp_path / "source", scheme := BlockFp8(128), **FP8_SIZES)
     plain = plain_twin(source, unpacked(scheme, weights(source)), tmp_path / "plain")
     expected = read_ranks(shardflow.convert(plain, tmp_path / "expected", layout="vllm", tp=4))
-    for ours, theirs in zip(read_ranks(shardflow.convert(source, out, layout="vllm", tp=4)), expected, strict=True):
+    for ours, theirs in zip(
+        read_ranks(shardflow.convert(source, out, layout="vllm", tp=4)), expected, strict=True
+    ):
         matrices = {key: tensor for key, tensor in ours.items() if "_proj." in key}
-        assert_same(unpacked(scheme, matrices), {key: each for key, each in theirs.items() if "_proj." in key})
+        assert_same(
+            unpacked(scheme, matrices), {key: each for key, each in theirs.items() if "_proj." in key}
+        )
     shardflow.convert(out, tmp_path / "merged", layout="hf")
     assert_same(weights(tmp_path / "merged"), weights(source))
 
@@ -141,7 +151,9 @@ def test_dcp_at_a_mesh(tmp_path, out, name):
 def test_a_cut_inside_a_block_is_refused_with_the_legal_sizes(tmp_path, out):
     sizes = FP8_SIZES | {"intermediate_size": 256, "num_key_value_heads": 4}
     source = save_quantised(tmp_path / "source", BlockFp8(128), **sizes)
-    with pytest.raises(shardflow.RequestError, match="2 quantised blocks of 128 rows do not divide by 4") as error:
+    with pytest.raises(
+        shardflow.RequestError, match="2 quantised blocks of 128 rows do not divide by 4"
+    ) as error:
         shardflow.convert(source, out, tp=4)
     assert "This model shards across 1 or 2 ranks." in str(error.value)
     inspection = shardflow.inspect(source)
@@ -154,7 +166,11 @@ def test_a_cut_inside_a_block_is_refused_with_the_legal_sizes(tmp_path, out):
     ("name", "options", "words"),
     [
         ("gptq", {"layout": "vllm"}, "vllm holds only block FP8"),
-        ("block fp8", {"layout": "megatron"}, "quantised weights go only to .* --dequantize makes them plain"),
+        (
+            "block fp8",
+            {"layout": "megatron"},
+            "quantised weights go only to .* --dequantize makes them plain",
+        ),
         ("block fp8", {"tp": 2, "dtype": "float16"}, "cannot be cast without --dequantize"),
         ("block fp8", {"quantize": "fp8-channel"}, "Give --dequantize too"),
     ],
@@ -167,7 +183,9 @@ def test_refusals(tmp_path, out, name, options, words):
 def test_ranks_that_were_quantised_one_by_one_can_only_be_dequantised(tmp_path, out):
     """A row-parallel matrix then has other channel scales on each rank."""
     scheme, key = SCHEMES["fp8 per channel"], "model.layers.0.mlp.down_proj.weight"
-    release = shardflow.convert(save_quantised(tmp_path / "source", scheme), ranks := tmp_path / "ranks", tp=2)
+    release = shardflow.convert(
+        save_quantised(tmp_path / "source", scheme), ranks := tmp_path / "ranks", tp=2
+    )
     first, second = read_ranks(release)
     second[f"{key}_scale"] *= 2
     save(second, ranks / next(file.name for file in release.files if file.rank == 1))
@@ -177,4 +195,6 @@ def test_ranks_that_were_quantised_one_by_one_can_only_be_dequantised(tmp_path, 
     with pytest.raises(shardflow.RequestError, match="a rank could get another's scales"):
         shardflow.convert(ranks, out, replicas="first")
     shardflow.convert(ranks, out, dequantize=True)
-    assert torch.equal(weights(out)[key], torch.cat([unpacked(scheme, rank)[key] for rank in (first, second)], 1))
+    assert torch.equal(
+        weights(out)[key], torch.cat([unpacked(scheme, rank)[key] for rank in (first, second)], 1)
+    )

@@ -39,15 +39,21 @@ def by_the_library(state, choice):
             tensors[key] = tensor
             continue
         values, window = tensor.float(), (128, 128) if is_block else (1, tensor.shape[1])
-        highest, lowest = (sign * torch.max_pool2d(sign * values[None], window, ceil_mode=True)[0] for sign in (1, -1))
-        scales = calculate_qparams(lowest, highest, arguments)[0].to(torch.float32 if is_block else torch.bfloat16)
+        highest, lowest = (
+            sign * torch.max_pool2d(sign * values[None], window, ceil_mode=True)[0] for sign in (1, -1)
+        )
+        scales = calculate_qparams(lowest, highest, arguments)[0].to(
+            torch.float32 if is_block else torch.bfloat16
+        )
         tensors[key] = quantize(values, scales.float(), None, arguments, dtype=FP8)
         tensors[f"{key}_scale_inv" if is_block else f"{key}_scale"] = scales
     return tensors
 
 
 @pytest.mark.parametrize("memory", ["512MiB", "1MiB"])
-@pytest.mark.parametrize("changes", [{}, {"hidden_size": 192, "intermediate_size": 328}], ids=["whole", "partial"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"hidden_size": 192, "intermediate_size": 328}], ids=["whole", "partial"]
+)
 @pytest.mark.parametrize("choice", CHOICES)
 def test_as_compressed_tensors_quantises(tmp_path, out, choice, changes, memory):
     source = saved(tmp_path / "source", **changes)
@@ -66,7 +72,9 @@ def test_as_compressed_tensors_quantises(tmp_path, out, choice, changes, memory)
 
 
 @pytest.mark.parametrize("choice", CHOICES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "phi3", "gemma2", "qwen2_moe", "llava", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3_moe", "mixtral", "phi3", "gemma2", "qwen2_moe", "llava", "qwen3_5_moe"]
+)
 def test_transformers_loads_the_release(tmp_path, out, kind, choice):
     model = tiny_model(kind).bfloat16()
     model.save_pretrained(source := tmp_path / "source")
@@ -81,11 +89,15 @@ def test_transformers_loads_the_release(tmp_path, out, kind, choice):
     plain = shardflow.convert(out, tmp_path / "plain", dequantize=True).dest
     expected = logits_of(type(model).from_pretrained(plain)).float()
     # compressed-tensors quantises the activations too.
-    assert (logits_of(loaded).float() - expected).norm() <= expected.norm() * (0.1 if choice == "fp8-channel" else 0)
+    assert (logits_of(loaded).float() - expected).norm() <= expected.norm() * (
+        0.1 if choice == "fp8-channel" else 0
+    )
     assert (expected - logits_of(model).float()).norm() < 0.15 * expected.norm()
 
 
-@pytest.mark.parametrize(("choice", "field"), [("fp8-block", "modules_to_not_convert"), ("fp8-channel", "ignore")])
+@pytest.mark.parametrize(
+    ("choice", "field"), [("fp8-block", "modules_to_not_convert"), ("fp8-channel", "ignore")]
+)
 def test_the_config_lists_what_is_left_alone(tmp_path, out, choice, field):
     source = saved(tmp_path / "source")
     shardflow.convert(source, out, quantize=choice, keep_dtype=["*.down_proj.weight"])
@@ -103,14 +115,20 @@ def test_the_config_lists_what_is_left_alone(tmp_path, out, choice, field):
 
 @pytest.mark.parametrize(
     ("choice", "options"),
-    [("fp8-block", {"tp": 2}), ("fp8-block", {"layout": "vllm", "tp": 4}), ("fp8-channel", {"layout": "transformers", "tp": 2})],
+    [
+        ("fp8-block", {"tp": 2}),
+        ("fp8-block", {"layout": "vllm", "tp": 4}),
+        ("fp8-channel", {"layout": "transformers", "tp": 2}),
+    ],
     ids=str,
 )
 def test_quantising_ranks_is_splitting_the_quantised_model(tmp_path, out, choice, options):
     source = saved(tmp_path / "source")
     whole = shardflow.convert(source, tmp_path / "whole", quantize=choice).dest
     expected = read_ranks(shardflow.convert(whole, tmp_path / "split", **options))
-    assert_same(read_ranks(shardflow.convert(source, out, quantize=choice, memory="4MiB", **options)), expected)
+    assert_same(
+        read_ranks(shardflow.convert(source, out, quantize=choice, memory="4MiB", **options)), expected
+    )
     assert_same(shardflow.load(source, quantize=choice, rank=1, **options), expected[1])
     shardflow.verify(out, against=source)
 
@@ -119,9 +137,14 @@ def test_all_formulas_in_one_pass(tmp_path, out):
     """Against separate passes in float64, which round nothing."""
     plain = saved(tmp_path / "plain")
     first = shardflow.convert(plain, tmp_path / "first", quantize="fp8-channel").dest
-    second = saved(tmp_path / "second", {key: distinct(key + "2", each.shape, each.dtype) for key, each in weights(plain).items()})
+    second = saved(
+        tmp_path / "second",
+        {key: distinct(key + "2", each.shape, each.dtype) for key, each in weights(plain).items()},
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(plain)
-    trained(model, target_modules="all-linear", use_dora=True).save_pretrained(adapter := tmp_path / "adapter")
+    trained(model, target_modules="all-linear", use_dora=True).save_pretrained(
+        adapter := tmp_path / "adapter"
+    )
     steps = [{"dequantize": True}, {"average_with": second}, {"adapter": adapter}]
     source = first
     for number, step in enumerate(steps):
@@ -130,7 +153,12 @@ def test_all_formulas_in_one_pass(tmp_path, out):
     expected = read_ranks(shardflow.convert(source, tmp_path / "last", **last))
     result = shardflow.convert(first, out, **steps[0], **steps[1], **steps[2], **last)
     assert_same(read_ranks(result), expected)
-    assert [text.split()[0] for text in result.verification.formulas] == ["dequantised", "averaged", "merged", "quantised"]
+    assert [text.split()[0] for text in result.verification.formulas] == [
+        "dequantised",
+        "averaged",
+        "merged",
+        "quantised",
+    ]
     shardflow.verify(out, against=first)
 
 

@@ -22,6 +22,7 @@ from tests.checkpoints import (
     save_llama,
 )
 from tests.oracles import reference
+from tests.verifier.formula_faults import FORMULA_REQUESTS
 
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(
@@ -142,3 +143,19 @@ def test_device_memory_stays_inside_the_budget(tmp_path):
     )
     assert 0 < torch.cuda.max_memory_allocated(DEVICE) - before <= 8 << 20
     assert torch.cuda.memory_reserved(DEVICE) <= reserved + (2 << 20)
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq desc_act", "modelopt", "block fp8 with e8m0", "awq", "average", "to blocks", "to channels"]
+)
+def test_formulas(tmp_path, name):
+    on_both(folder=tmp_path, **FORMULA_REQUESTS[name](tmp_path / "inputs"))
+
+
+def test_products_from_one_device_are_verified_on_the_other(tmp_path):
+    fields = FORMULA_REQUESTS["dora"](tmp_path / "inputs")
+    for name, (writer, verifier) in enumerate([("cpu", DEVICE), (DEVICE, "cpu")]):
+        release = shardflow.convert(dest=tmp_path / str(name), device=writer, tp=2, **fields)
+        assert shardflow.verify(
+            release.dest, against=fields["source"], device=verifier
+        ).comparison.has_products

@@ -10,7 +10,9 @@ def trained(model, **settings):
     import peft
 
     torch.manual_seed(1)
-    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings))
+    adapted = peft.get_peft_model(
+        copy.deepcopy(model), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings)
+    )
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:

@@ -105,7 +105,9 @@ class Compressed:
         shape = shape or (rows, columns // stated["group_size"])
         reach = 1 if stated["num_bits"] == 8 else 1 / 16
         state = {
-            "weight": (random.integers(-150, 150, rows, columns, dtype=torch.float32) * reach / 1000).bfloat16(),
+            "weight": (
+                random.integers(-150, 150, rows, columns, dtype=torch.float32) * reach / 1000
+            ).bfloat16(),
             "weight_scale": random.scales(*shape, dtype=torch.bfloat16),
         }
         if not stated.get("symmetric", True):
@@ -145,7 +147,11 @@ class Gptq:
 
     def pack(self, random, rows, columns):
         size = columns if self.group == -1 else self.group
-        order = random.integers(0, 2**20, columns, dtype=torch.int64).argsort() if self.desc_act else torch.arange(columns)
+        order = (
+            random.integers(0, 2**20, columns, dtype=torch.int64).argsort()
+            if self.desc_act
+            else torch.arange(columns)
+        )
         return {
             "qweight": random.words(columns // 8, rows),
             "qzeros": random.words(columns // size, rows // 8),
@@ -155,7 +161,9 @@ class Gptq:
 
     def unpack(self, tensors, dtype):
         zeros, groups = _nibbles(tensors["qzeros"], 1) + (self.version == "gptq"), tensors["g_idx"].long()
-        return ((_nibbles(tensors["qweight"], 0) - zeros[groups]) * tensors["scales"][groups].double()).T.to(dtype)
+        return ((_nibbles(tensors["qweight"], 0) - zeros[groups]) * tensors["scales"][groups].double()).T.to(
+            dtype
+        )
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,13 @@ class Awq:
 
     @property
     def settings(self):
-        return {"quant_method": "awq", "bits": 4, "group_size": self.group, "zero_point": True, "version": "GEMM"}
+        return {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": self.group,
+            "zero_point": True,
+            "version": "GEMM",
+        }
 
     def pack(self, random, rows, columns):
         return {
@@ -216,8 +230,16 @@ SCHEMES = {
     "w4a16 asymmetric": _PACKED(strategy="group", group_size=16, symmetric=False),
     "w4a16 per channel": _PACKED(strategy="channel", symmetric=False),
     "w8a16": _PACKED(num_bits=8, strategy="group", group_size=16),
-    "nvfp4": _compressed("nvfp4-pack-quantized", **_FLOAT4, strategy="tensor_group", group_size=16, scale_dtype="torch.float8_e4m3fn"),
-    "mxfp4": _compressed("mxfp4-pack-quantized", **_FLOAT4, strategy="group", group_size=32, scale_dtype="torch.uint8"),
+    "nvfp4": _compressed(
+        "nvfp4-pack-quantized",
+        **_FLOAT4,
+        strategy="tensor_group",
+        group_size=16,
+        scale_dtype="torch.float8_e4m3fn",
+    ),
+    "mxfp4": _compressed(
+        "mxfp4-pack-quantized", **_FLOAT4, strategy="group", group_size=32, scale_dtype="torch.uint8"
+    ),
     "gptq": Gptq(),
     "gptq v2": Gptq(version="gptq_v2"),
     "gptq per channel": Gptq(group=-1),

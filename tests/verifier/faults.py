@@ -202,7 +202,6 @@ FAULTS = {
         Fault("stages swapped", "to stages", "row.stages == (stage,)", "row.stages != (stage,)"),
     ],
     "planning.planner": [
-        Fault("ranks merged in reverse", "merge", "concat(distinct,", "concat(distinct[::-1],"),
         Fault(
             "ranks split in reverse",
             "split",
@@ -215,44 +214,15 @@ FAULTS = {
             "rank // target.sharers(row, part)",
             "rank % (target.tp // target.sharers(row, part))",
         ),
-        Fault("a repeated head taken twice", "from vllm", "blocks[:: source.sharers(row, part)]", "blocks"),
         Fault(
             "parts fused in reverse",
             "to vllm",
             "return concat(tensors, row.axis)",
             "return concat(tensors[::-1], row.axis)",
         ),
-        Fault("experts from the other rank", "from dealt experts", "stored[holder]", "stored[-1 - holder]"),
-        Fault("another layer's experts", "from megatron's experts", "(node, layer)", "(node, 0)"),
         Fault("experts in reverse", "to megatron's experts", "start + inner])", "start + inner][::-1])"),
-        Fault(
-            "uneven ranks merged in reverse",
-            "from uneven ranks",
-            "yield from _cut(concat(ranks,",
-            "yield from _cut(concat(ranks[::-1],",
-        ),
-        Fault("parts unfused in reverse", "from transposed experts", "rank[number]", "rank[-1 - number]"),
         Fault("groups not interleaved", "to megatron", "zip(*turns, strict=True)", "turns"),
-        Fault(
-            "groups read in reverse",
-            "from megatron",
-            "turns[number :: len(parts)]",
-            "turns[number :: len(parts)][::-1]",
-        ),
         Fault("padding first", "split", "tensor.dtype)], axis", "tensor.dtype)][::-1], axis"),
-        Fault("rotary order not stored", "to meta", "_reordered(block, order, _TO_STORED)", "block"),
-        Fault(
-            "rotary order not undone",
-            "from meta",
-            '-> (head partner pair) ..."',
-            '-> (head pair partner) ..."',
-        ),
-        Fault(
-            "rotary halves and pairs mixed up",
-            "to meta",
-            '("pair", order.period // 2), ("partner", 2)',
-            '("pair", 2), ("partner", order.period // 2)',
-        ),
         Fault("slabs stacked in reverse", "to transposed experts", "stack(slabs)", "stack(slabs[::-1])"),
         Fault(
             "tensors of one name share a plan, whatever their strides",
@@ -266,10 +236,44 @@ FAULTS = {
             "model.kind, sources)",
             "model.kind, model.sources)",
         ),
-        Fault("the first copy for the mean", "mean", 'keymap.replicas == "mean"', "False"),
+    ],
+    "planning.canonical": [
+        Fault("ranks merged in reverse", "merge", "concat(distinct,", "concat(distinct[::-1],"),
+        Fault("a repeated head taken twice", "from vllm", "blocks[:: source.sharers(row, part)]", "blocks"),
+        Fault("experts from the other rank", "from dealt experts", "stored[holder]", "stored[-1 - holder]"),
+        Fault("another layer's experts", "from megatron's experts", "(node, layer)", "(node, 0)"),
+        Fault(
+            "uneven ranks merged in reverse",
+            "from uneven ranks",
+            "yield from cut(concat(ranks,",
+            "yield from cut(concat(ranks[::-1],",
+        ),
+        Fault("parts unfused in reverse", "from transposed experts", "rank[number]", "rank[-1 - number]"),
+        Fault(
+            "groups read in reverse",
+            "from megatron",
+            "turns[number :: len(parts)]",
+            "turns[number :: len(parts)][::-1]",
+        ),
+        Fault("the first copy for the mean", "mean", "elif part in means", "elif False"),
+    ],
+    "planning.rotary_order": [
+        Fault("rotary order not stored", "to meta", "_reordered(block, order, _TO_STORED)", "block"),
+        Fault(
+            "rotary order not undone",
+            "from meta",
+            '-> (head partner pair) ..."',
+            '-> (head pair partner) ..."',
+        ),
+        Fault(
+            "rotary halves and pairs mixed up",
+            "to meta",
+            '("pair", order.period // 2), ("partner", 2)',
+            '("pair", 2), ("partner", order.period // 2)',
+        ),
     ],
     "planning.lazy": [
-        Fault("a crop forgets its offset", "small windows", "(o + a, o + b)", "(a, b)"),
+        Fault("a crop forgets its offset", "small windows", "(at + start, at + stop)", "(start, stop)"),
         Fault("always the first slab", "from transposed experts", "index, index + 1)", "0, 1)"),
         Fault(
             "squares not transposed",
@@ -301,7 +305,10 @@ FAULTS = {
             "a shard never saved", "to chunks", "for shard in range(shards)", "for shard in range(shards - 1)"
         ),
         Fault(
-            "every rank saves the first columns", "to chunks", "split, mesh.tp, rank)", "split, mesh.tp, 0)"
+            "every rank saves the first columns",
+            "to chunks",
+            "part), split, mesh.tp, rank)",
+            "part), split, mesh.tp, 0)",
         ),
     ],
     "planning.plan": [
@@ -337,8 +344,8 @@ FAULTS = {
         Fault(
             "a raw block taken for packed",
             "columns",
-            "block.shape, block.strides)\n        else",
-            "block.shape, row_major(block.shape))\n        else",
+            "block.shape, block.strides)\n        if len(found)",
+            "block.shape, row_major(block.shape))\n        if len(found)",
         ),
         Fault(
             "a read is an element early",
@@ -463,11 +470,17 @@ FAULTS = {
 }
 
 _KEY_MAP = "It makes the key map, which the verifier is given too. tests/layouts holds it against consumers."
+_SLOTS = "It makes the key map too. tests/formulas holds its ranks against the libraries' dequantisers."
 WITHOUT_FAULTS = {
     "planning.targeting": _KEY_MAP,
     "planning.translation": _KEY_MAP,
     "planning.additions": _KEY_MAP,
     "planning.casting": _KEY_MAP,
+    "planning.slots": _SLOTS,
+    "planning.kept_matrices": _SLOTS,
+    "planning.quantising": _SLOTS,
+    "planning.quantised_output": _SLOTS,
+    "planning.form_problems": "It only refuses requests.",
     "planning.metadata": "It holds no weights. tests/formats/test_metadata.py has the libraries read it.",
     "planning.accounting": "It words the key map for the report, and no weight depends on it.",
     "planning.idle_options": "It only warns of options that would do nothing, or refuses them.",

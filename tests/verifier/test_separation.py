@@ -7,6 +7,7 @@ import threading
 
 import shardflow
 from tests.verifier.faults import REQUESTS, SOURCES
+from tests.verifier.formula_faults import FORMULA_REQUESTS
 
 SHARED_MODULES = (
     # The container readers, and bytes by file and offset with their CRCs.
@@ -23,8 +24,9 @@ SHARED_MODULES = (
 SHARED_FUNCTIONS = {
     # What the readers have found.
     "formats:read_index",
-    "index.chunks:locate_all",
-    "index.chunks:stored_parts",
+    "index.tensors:locate_all",
+    "index.tensors:stored_parts",
+    "index.tensors:on_disk",
     "index.chunks:Chunked.chunks",
     # The tables and the key map, as data.
     "layouts.names:Naming.match",
@@ -72,5 +74,11 @@ def test_the_verifier_calls_only_what_it_may_share(tmp_path):
         with recording_calls(calls):
             release = shardflow.convert(source, f"{folder}-out", **options).dest
             shardflow.verify(release, against=source)
+    for name in ("gptq desc_act", "stacked scalars", "average", "dora", "to blocks"):
+        fields = FORMULA_REQUESTS[name](tmp_path / name)
+        with recording_calls(calls):
+            shardflow.verify(
+                shardflow.convert(dest=tmp_path / f"{name} out", **fields).dest, against=fields["source"]
+            )
     assert "verifier.reading:_pack" in calls, "the workers' calls were not recorded"
     assert {call for call in calls if not call.startswith(("verifier.", *SHARED_MODULES))} == SHARED_FUNCTIONS

@@ -18,10 +18,13 @@ from shardflow.writer import evaluation
 from shardflow.writer.executor import Engine, write_files
 from tests.checkpoints import read
 from tests.verifier.faults import FAULTS, REQUESTS, SOURCES, WITHOUT_FAULTS
+from tests.verifier.formula_faults import FORMULA_FAULTS, FORMULA_REQUESTS
 from tests.verifier.mutation import mutated
 
 EACH_FAULT = [
-    pytest.param(module, fault, id=f"{module}: {fault.name}") for module in FAULTS for fault in FAULTS[module]
+    pytest.param(module, fault, id=f"{module}: {fault.name}")
+    for module, faults in (*FAULTS.items(), *FORMULA_FAULTS.items())
+    for fault in faults
 ]
 
 
@@ -58,9 +61,13 @@ def prepared(tmp_path_factory):
 
     @functools.cache
     def prepare(request):
-        name, options = REQUESTS[request]
-        fields, folder = {"source": source(name), **options}, tmp_path_factory.mktemp("right")
-        if name == "too large":
+        if request in FORMULA_REQUESTS:
+            fields = FORMULA_REQUESTS[request](tmp_path_factory.mktemp("inputs"))
+        else:
+            name, options = REQUESTS[request]
+            fields = {"source": source(name), **options}
+        folder = tmp_path_factory.mktemp("right")
+        if request == "cast that overflows":
             with pytest.raises(shardflow.RequestError, match="would overflow"):
                 shardflow.convert(dest=folder, **fields)
             return fields, {}
@@ -118,7 +125,11 @@ def test_every_module_of_the_writer_has_a_fault_or_a_reason():
         return {module.name.removeprefix("shardflow.") for module in found}
 
     format_writers = {name for name in modules(formats) if name.endswith("_writer")}
-    unaccounted = (modules(writer) | modules(planning) | format_writers) - {*FAULTS, *WITHOUT_FAULTS}
+    unaccounted = (modules(writer) | modules(planning) | format_writers) - {
+        *FAULTS,
+        *FORMULA_FAULTS,
+        *WITHOUT_FAULTS,
+    }
     assert not unaccounted, "add a fault for each to faults.py, or say there why it can have none"
     assert set(WITHOUT_FAULTS) <= (modules(writer) | modules(planning) | modules(formats)) - set(FAULTS)
     assert all(FAULTS.values())

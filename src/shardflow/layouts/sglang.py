@@ -29,4 +29,5 @@ SGLANG = replace(
     variants=Variants(),
     detection=Detection(_recognises),
     sidecars=Sidecars(needs_config=True),
+    quantised=None,
 )

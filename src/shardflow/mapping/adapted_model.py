@@ -101,6 +101,12 @@ def _reshaped(prepared: Prepared, skeleton: Skeleton, tensors: AdapterTensors) -
             if shape != tensor.shape and shape[:1] == (stated,) and shape[1:] == tensor.shape[1:]:
                 dtypes[tensor] = dtypes.get(rank[old], rank[old].dtype)
                 rank[old], vocabulary = tensor, tensor.shape[0]
+    outer = (key for key in rank if not any(map(str.isdigit, key.split("."))))
+    if vocabulary != stated and (short := [key for key in outer if rank[key].shape[:1] == (stated,)]):
+        raise RequestError(
+            f"{tensors.adapter.url} has a vocabulary of {vocabulary:,}, but lacks the grown {some(short)}",
+            advice="Resize the base model as it was for training, and merge into that.",
+        )
     prepared = replace(
         prepared, remapped=replace(prepared.remapped, ranks=[rank], origins=origins), dtypes=dtypes
     )

@@ -44,7 +44,7 @@ class AdapterTensors:
     saved: dict[str, Held] = field(default_factory=dict)
     """Whole tensors, by the model's key."""
     frozen: list[str] = field(default_factory=list)
-    """Originals of which it also has the trained copy."""
+    """Those that give way to a trained copy."""
 
 
 def take_adapters(source: Source, remapped: Remapped) -> tuple[Remapped, list[AdapterTensors]]:
@@ -93,11 +93,17 @@ def _plain_key(key: str) -> str:
     return ".".join(step for step in key.removeprefix(_PREFIX).split(".") if step not in _WRAPPERS)
 
 
+def _precedence(key: str) -> int:
+    """Beside a trained copy, peft may save the frozen original and the copy again. It loads neither."""
+    if ".original_module." in key:
+        return 0
+    return 1 if ".modules_to_save." in key and not _NAMED_COPY.fullmatch(key) else 2
+
+
 def _sorted(adapter: Adapter, keys: Remapped) -> AdapterTensors:
     found, names = AdapterTensors(adapter), set()
     problems: list[Problem] = []
-    # A trained copy comes last, and takes the place of its original.
-    for key, tensor in sorted(keys.ranks[0].items(), key=lambda item: ".original_module." not in item[0]):
+    for key, tensor in sorted(keys.ranks[0].items(), key=lambda item: _precedence(item[0])):
         assert isinstance(tensor, OnDisk)
         held, match = Held(keys.origins[key], tensor), _LORA.fullmatch(key) or _NAMED_COPY.fullmatch(key)
         names.add(match["name"] if match else None)
@@ -111,7 +117,7 @@ def _sorted(adapter: Adapter, keys: Remapped) -> AdapterTensors:
                 found.updates[_plain_key(module), module.split(".").count("base_layer")][role] = held
             continue
         name = _plain_key(f"{match['module']}.{match['end']}" if match else key)
-        if (earlier := found.saved.get(name)) and ".original_module." in earlier.origin:
+        if (earlier := found.saved.get(name)) and _precedence(earlier.origin) < _precedence(key):
             found.frozen.append(earlier.origin)
         elif earlier:
             problems.append((held.origin, f"{earlier.origin} stands for the same tensor"))

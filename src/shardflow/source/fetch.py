@@ -111,6 +111,8 @@ class Source:
     """Other weights in its folder."""
     averaged: tuple["Source", ...] = ()
     adapters: tuple[Adapter, ...] = ()
+    location: str = ""
+    """Of a checkpoint to average: the file or folder that was named, by which it can be found again."""
 
     @property
     def inputs(self) -> list["Source"]:

@@ -29,7 +29,8 @@ def read_inputs(recipe: Recipe, on_exit: _OnExit) -> tuple[tuple[Source, ...], t
         request = _request_for(url, recipe)
         folder, name = locate_source(request)
         on_exit(folder.close)
-        averaged.append(read_source(folder, name, request))
+        location = folder.url_of(name) if name else folder.url
+        averaged.append(replace(read_source(folder, name, request), location=location))
     for url in recipe.adapter:
         folder, name = locate(url, options_for(url, recipe.source, recipe.source_option))
         on_exit(folder.close)

@@ -24,7 +24,7 @@ def source_record(source: Source, layout: Layout, quantisation: Config | None = 
 
 def input_records(averaged: Iterable[Source], adapters: Iterable[Adapter]) -> tuple[InputRecord, ...]:
     return (
-        *(InputRecord(role="averaged", url=s.url, files=_file_records(s.files)) for s in averaged),
+        *(InputRecord(role="averaged", url=s.location, files=_file_records(s.files)) for s in averaged),
         *(InputRecord(role="adapter", url=a.url, files=_file_records(files_of(a))) for a in adapters),
     )
 
