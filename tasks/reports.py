@@ -9,6 +9,7 @@ from shardflow.schema.manifest import KeyRecord
 from shardflow.schema.results import Audit, Comparison, Conversion, Outcome, Sweep, Swept
 from shardflow.schema.summaries import (
     comparison_headline,
+    error_lines,
     findings_text,
     mismatch_text,
     release_form,
@@ -80,6 +81,8 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
     earlier = "" if result.status == "published" else " (when it was published)"
     facts = {
         "Source": f"{code(result.source.url)} ({source_form(result.source)})",
+        "Averaged with": ", ".join(code(each.url) for each in result.inputs if each.role == "averaged"),
+        "Adapters": ", ".join(code(each.url) for each in result.inputs if each.role == "adapter"),
         "Release": code(result.dest),
         "Model": code(result.model.describe()) if result.model else "",
         "Config": code(str(result.config_check)) if result.config_check else "",
@@ -102,6 +105,7 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
         "Tensors on the ranks": f"{note}\n\n{block(split_picture(arrangement, result.tp))}",
         "Files": table(["Name", "Role", "Bytes", "Checksum"], files),
         "Not cast": _column("Key", collapse(result.spared.items())),
+        "Quantisation error": _column("Worst first", error_lines(result.verification)),
         "Keys": _keys(result.key_map),
         "Stage times": _times(result.seconds),
         "Loading it": _bullets(result.usage.splitlines()),

@@ -1,4 +1,4 @@
-"""Any quantisation or adapter config gives a result or our own error. FUZZ_EXAMPLES sets how many are tried."""
+"""Any quantisation or adapter config gives a result or our own error. FUZZ_EXAMPLES sets the tries."""
 
 import contextlib
 import copy

@@ -27,6 +27,7 @@ from shardflow.writer.executor import Engine, write_files
 from shardflow.writer.loading import load_tensors
 from shardflow.writer.reading import read_blocks
 from tests.checkpoints import flip_bit, save, save_llama
+from tests.verifier.formula_faults import FORMULA_REQUESTS
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -245,3 +246,14 @@ def test_deferred_checks_find_an_overflow_and_a_flipped_bit(tmp_path, llama, out
         shardflow.verify(out, against=llama)
     (out / "model.shardflow.json").unlink()
     assert not shardflow.compare(out, llama).equal
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq desc_act", "modelopt", "average", "dora in small windows", "to blocks"]
+)
+def test_formulas_with_deferred_checks(tmp_path, out, deferring, name):
+    fields = FORMULA_REQUESTS[name](tmp_path / "inputs")
+    usual = shardflow.convert(dest=tmp_path / "usual", **fields)
+    deferring()
+    result = shardflow.convert(dest=out, **fields)
+    assert (result.files, result.verification) == (usual.files, usual.verification)

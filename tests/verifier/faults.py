@@ -6,7 +6,7 @@ import torch
 
 import shardflow
 from tests.checkpoints import distinct, save, save_copies, save_llama
-from tests.oracles import by_hand
+from tests.oracles import by_hand, tiny_models
 from tests.oracles.experts import save_moe
 
 
@@ -76,7 +76,7 @@ SOURCES = {
     "vllm ranks": _converted(by_hand.save_hf, layout="vllm", tp=4),
     "meta ranks": _converted(by_hand.save_hf, layout="meta"),
     "megatron": _converted(by_hand.save_hf, layout="megatron"),
-    "megatron's experts": _converted(lambda folder: save_moe(folder, "separate"), layout="megatron"),
+    "megatron's experts": _converted(lambda folder: tiny_models.folder(folder, "mixtral"), layout="megatron"),
     "transformers' ranks": _converted(
         lambda folder: save_moe(folder, "separate"), layout="transformers", tp=2, ep=2
     ),

@@ -77,7 +77,7 @@ def _with(make, **options):
 
 FORMULA_REQUESTS = {
     **{name: _quantised(name) for name in SCHEMES},
-    "block fp8 in small windows": _with(_quantised("block fp8"), memory="96KiB"),
+    "block fp8 in odd tiles": _with(_quantised("block fp8"), memory="500KiB"),
     "w4a16 in small windows": _with(_quantised("w4a16 asymmetric"), memory="96KiB"),
     "stacked scalars": _stacked_scalars,
     "average": _averaged,
@@ -111,7 +111,7 @@ FORMULA_FAULTS = {
     "writer.blockwise": [
         Fault(
             "blocks counted from the tile",
-            "block fp8 in small windows",
+            "block fp8 in odd tiles",
             "torch.arange(top, bottom,",
             "torch.arange(top - top % height, bottom - top % height,",
         ),

@@ -204,7 +204,7 @@ def test_no_byte_of_a_file_goes_unchecked(tmp_path, out, container):
 
 
 def test_a_wrong_rotary_order(cosmos, out, monkeypatch):
-    monkeypatch.setattr("shardflow.planning.planner._reordered", lambda block, order, pattern: block)
+    monkeypatch.setattr("shardflow.planning.rotary_order._reordered", lambda block, order, pattern: block)
     with pytest.raises(shardflow.VerificationError, match=r"query_weight: model\.pt differs from the source"):
         shardflow.convert(cosmos, out, layout="cosmos-te", layout_option="rope=v1")
 

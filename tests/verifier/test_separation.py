@@ -28,7 +28,12 @@ SHARED_FUNCTIONS = {
     "index.tensors:stored_parts",
     "index.tensors:on_disk",
     "index.chunks:Chunked.chunks",
+    "index.entries:Value.plain",
+    "source.fetch:Source.all_files",
+    "source.fetch:Source.inputs",
     # The tables and the key map, as data.
+    "mapping.formulas:reads_of",
+    "mapping.keymap:KeyMap.operands",
     "layouts.names:Naming.match",
     "layouts.table:Row.parts",
     "layouts.table:Row.key_in_file",
@@ -41,6 +46,7 @@ WRITERS_WORK = [
     ("shardflow.runtime.workers", ["writer"]),
     ("shardflow.runtime.workers", ["pipeline"]),
     ("shardflow.runtime.workspace", ["writer"]),
+    ("shardflow.runtime.memo", ["writer"]),
 ]
 """The runtime also runs what the writer hands it, and reports its progress."""
 

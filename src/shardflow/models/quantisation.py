@@ -1,5 +1,6 @@
 """The schemes that a `quantization_config` stands for. What is not understood is refused by name."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -89,6 +90,9 @@ def schemes_of(settings: Config, origin: str) -> list[Scheme]:
     try:
         if not isinstance(method, str) or method.lower() not in _METHODS:
             raise ValueError(f"quant_method: expected {either(_METHODS)}, found {one_line(repr(method), 60)}")
+        json.dumps(
+            settings, allow_nan=False, ensure_ascii=False
+        ).encode()  # a manifest must be able to hold them
         return list(dict.fromkeys(_METHODS[method.lower()](settings)))
     except ValidationError as error:
         problems = [
@@ -163,6 +167,8 @@ def _modelopt(settings: Config) -> list[Scheme]:
 def _compressed_tensors(settings: Config) -> list[Scheme]:
     stated = _CompressedTensors.model_validate(settings)
     groups = stated.config_groups.values()
+    if not any(group.weights for group in groups):
+        raise ValueError("config_groups: none of them quantises weights")
     return [_of_group(group.format or stated.format, group.weights) for group in groups if group.weights]
 
 
