@@ -63,7 +63,7 @@ def test_inspect_offers_it(original, ranks):
     found = shardflow.inspect(original)
     assert (found.legal_tp, found.layouts, found.warnings) == (
         (1, 2, 4),
-        {"hf": (1,), "transformers": (1, 2, 4)},
+        {"hf": (1,)} | dict.fromkeys(["transformers", "vllm", "sglang", "torchtitan", "megatron"], (1, 2, 4)),
         (),
     )
     found = shardflow.inspect(ranks)
@@ -197,7 +197,7 @@ def test_a_cast_spares_what_transformers_keeps_in_float32(model, original, ranks
         ("deepseek_v3", {"tp": 2, "pp": 2}, "transformers has no pipeline stages"),
         ("gpt_oss", {"tp": 3, "ep": 3}, "4 experts do not divide by 3"),
         ("gemma2", {"tp": 2, "ep": 2}, "no expert-parallel plan"),
-        ("qwen3_moe", {"tp": 2, "ep": 2, "layout": "vllm"}, "vllm has no expert parallelism"),
+        ("qwen3_moe", {"tp": 2, "ep": 2, "layout": "hf"}, "hf has no expert parallelism"),
         ("gpt2", {"tp": 2}, "no tensor-parallel plan for GPT2LMHeadModel"),
         ("gpt2", {"tp": 2, "layout": "transformers"}, "no tensor-parallel plan for GPT2LMHeadModel"),
     ],

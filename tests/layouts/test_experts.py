@@ -73,7 +73,7 @@ def test_what_does_not_fit(tmp_path, out):
     assert_refused(
         "fuses it with a tensor that is not there", source, out, layout="vllm", drop="*.experts.11.*"
     )
-    assert_refused("megatron cannot hold qwen3_moe", source, out, layout="megatron")
+    assert_refused("meta cannot hold qwen3_moe", source, out, layout="meta")
     mixed = state_of("stacked") | experts("projs")
     config = FAMILIES["qwen3_moe"] | {"model_type": "qwen3_moe"}
     assert_refused(

@@ -227,7 +227,7 @@ def test_a_form_that_the_layout_lacks(releases, out, options, message):
     assert_refused(message, releases / "source", out, **options)
 
 
-@pytest.mark.parametrize("family", ["mistral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mistral", "olmoe"])
 def test_another_layouts_keys_are_never_published_as_hf(tmp_path, out, family):
     """from_pretrained would find none of its keys, and start from random weights."""
     source = save_dcp(by_hand.meta_ranks(state_of(), 1)[0], tmp_path / "step-1")

@@ -17,8 +17,8 @@ def test_all_bad_fields_are_reported_together():
     assert caught.value.problems == [
         "source: required",
         "tp: expected greater than or equal to 1, found 0",
-        "layout: expected cosmos, cosmos-te, hf, transformers, vllm, sglang, meta, torchtitan, megatron, "
-        "plain or a .yaml or .json file, found 'cosmos_te' (did you mean cosmos-te?)",
+        "layout: expected cosmos, cosmos-te, cosmos-diffusion, hf, transformers, vllm, sglang, meta, "
+        "torchtitan, megatron, plain or a .yaml or .json file, found 'cosmos_te' (did you mean cosmos-te?)",
         "name: '../x' cannot be the stem of a file name",
         "dtype: expected 'bfloat16', 'float16', 'float32' or 'float64', found 'int8'",
         "split: expected GLOB:DIM, found 'a'",
