@@ -21,9 +21,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from benchmarks.servers import free_port, serving_until_interrupted
 from tests.examples import GUIDES, steps
+from tests.oracles import adapters
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHOWN_ADDRESS = "127.0.0.1:4200"
+WITH_INPUTS = {"export-a-training-run.md", "run-as-a-service.md", "merge-and-quantise.md"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -69,7 +71,8 @@ class Terminal:
 
 
 def without_times(output):
-    """And without what depends on the file system."""
+    """And without what depends on the file system, or on the order of errors that are all but equal."""
+    output = re.sub(r"(\d%  )model\.layers\S+", r"\1", output)
     output = re.sub(r"^  stored .*", "  stored", output, flags=re.M)
     return re.sub(
         r"^  time .*", lambda line: re.sub(r"\d+\.\d|cpu|cuda\S*", "_", line[0]), output, flags=re.M
@@ -137,7 +140,16 @@ def test_run_as_a_service(folder, trained):
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(folder / "export"), trained)
 
 
-@pytest.mark.parametrize("guide", sorted(GUIDES.keys() - {"export-a-training-run.md", "run-as-a-service.md"}))
+def test_merge_and_quantise(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM)
+    adapters.trained(model, target_modules=["q_proj", "v_proj"]).save_pretrained(folder / "lora")
+    follow("merge-and-quantise.md", folder)
+    found = transformers.AutoModelForCausalLM.from_pretrained(folder / "merged")
+    expected = adapters.merged_by_peft(model, folder / "lora")
+    adapters.assert_within_one_unit(found.state_dict(), expected.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("guide", sorted(GUIDES.keys() - WITH_INPUTS))
 def test_a_guide_that_starts_from_the_hub(folder, guide):
     assert steps(guide)
     follow(guide, folder)

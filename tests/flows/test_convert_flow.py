@@ -16,7 +16,7 @@ from shardflow.flows.convert import convert
 from shardflow.flows.parameters import recipe_of
 from shardflow.flows.sweep import sweep
 from shardflow.tasks import running
-from tests.checkpoints import COSMOS, assert_same, read, snapshot
+from tests.checkpoints import COSMOS, assert_same, read, save_llama, snapshot
 from tests.flows.server import Server, eventually
 from tests.oracles import reference
 
@@ -32,6 +32,15 @@ def test_five_tasks_publish_and_a_second_run_rewrites_nothing(server, cosmos, ou
     before = snapshot(out)
     assert "nothing was rewritten" in server.convert(cosmos, out, "--tp", 2).stdout
     assert snapshot(out) == before
+
+
+def test_the_report_names_the_further_inputs_and_the_worst_errors(server, llama, tmp_path, out):
+    other = save_llama(tmp_path / "other")
+    convert(str(llama), str(out), average_with=[str(other)], average_weights=[3, 1], quantize="fp8-channel")
+    report = server.report(server.newest()["id"])
+    assert f"`{other}`" in report
+    assert "averaged with 1 other checkpoint" in report
+    assert "_proj.weight" in report.partition("Quantisation error")[2].partition("#")[0]
 
 
 def test_a_bad_request_fails_once_with_our_message(server, cosmos, out):
