@@ -47,7 +47,7 @@ def main() -> None:
             python = (
                 Path(arguments.rivals, job.environment, "bin/python") if job.environment else sys.executable
             )
-            theirs = [python, "-m", "benchmarks.formula_baselines", name, out, *job.inputs]
+            theirs: list[object] = [python, "-m", "benchmarks.formula_baselines", name, out, *job.inputs]
             commands = {job.rival: theirs, OURS: convert(job.inputs[0], out, *job.options)}
             contenders = {who: on_disk(command, job.inputs, out) for who, command in commands.items()}
             print_race(job.title, interleave(contenders, arguments.repeats), 1.0)

@@ -1,8 +1,8 @@
 """Tiny models of every family, with the same bytes on any machine and under any version of any library."""
 
-import copy
 import functools
 import hashlib
+import json
 import math
 
 import numpy
@@ -14,9 +14,12 @@ from tests.oracles.tiny_configs import CONFIGS, FIRST_FAMILIES
 
 def state(name):
     """The tensors under the names of the Hub's checkpoints, with one key for each expert's matrix."""
-    config = CONFIGS[name]
+    return state_of(CONFIGS[name])
+
+
+def state_of(config):
     dtype = getattr(torch, config["dtype"])
-    shapes = _shapes(config) if config["model_type"] in FIRST_FAMILIES else _saved_shapes(name)
+    shapes = _shapes(config) if config["model_type"] in FIRST_FAMILIES else _saved_shapes(json.dumps(config))
     return {key: values(key, shape).to(dtype) for key, shape in shapes.items()}
 
 
@@ -55,12 +58,12 @@ def values(key, shape):
 
 
 @functools.cache
-def _saved_shapes(name):
+def _saved_shapes(config_text):
     """Those that `save_pretrained` would write."""
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
 
-    config = copy.deepcopy(CONFIGS[name])
+    config = json.loads(config_text)
     with torch.device("meta"):
         model_class = getattr(transformers, config["architectures"][0])
         model = model_class(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config))

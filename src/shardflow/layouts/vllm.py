@@ -29,7 +29,7 @@ _PART = r"-part-(?P<part>[0-9]{1,6})\.safetensors"
 _RANK = re.compile(r"model-rank-(?P<rank>[0-9]{1,6})" + _PART)
 _STAGED = re.compile(r"model-pp-(?P<stage>[0-9]{1,6})-tp-(?P<rank>[0-9]{1,6})" + _PART)
 _MOE_ALIGNMENT = 128
-_FP8_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3")
+FP8_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3")
 """Those whose block FP8 its loader has taken."""
 _MINUS_ONE = {
     "bfloat16": struct.pack("<f", -1)[2:],
@@ -86,11 +86,13 @@ def unset_scale(key: str, dtype: DType) -> Constant:
 
 
 def _unset_scales(usual: Sequence[Constant], dtype: DType) -> list[Constant]:
-    """Beside each `_k_scale`, a quantised model has a `k_scale` into which a checkpoint's would be loaded."""
+    """Beside each `_k_scale`, a quantised model has a `k_scale` into which a checkpoint's would be loaded.
+
+    Latent attention has none."""
     constants = []
     for each in usual:
         module, _, name = each.key.rpartition(".")
-        if name in ("_q_scale", "_k_scale", "_v_scale", "_prob_scale"):
+        if name in ("_q_scale", "_k_scale", "_v_scale", "_prob_scale") and not module.endswith(".mla_attn"):
             constants.append(replace(unset_scale(f"{module}.{name[1:]}", dtype), stage=each.stage))
     return constants
 
@@ -100,8 +102,8 @@ def _quantised_objection(scheme: Scheme, model: Model | None) -> str:
         return (
             f"vllm holds only block FP8 (128x128) with dynamic activations, not {scheme.name} as it is here"
         )
-    if model and model.family not in _FP8_FAMILIES:
-        return f"vllm holds block FP8 only for {either(_FP8_FAMILIES)}"
+    if model and model.family not in FP8_FAMILIES:
+        return f"vllm holds block FP8 only for {either(FP8_FAMILIES)}"
     return ""
 
 

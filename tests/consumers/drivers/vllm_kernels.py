@@ -3,6 +3,8 @@
 Each computes one whole sequence, with no cache, from the weights that vLLM's layer holds.
 """
 
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 from vllm.forward_context import get_forward_context
@@ -12,6 +14,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.quantization import fp8
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.torch_utils import _resolve_layer_name
 
@@ -36,6 +39,15 @@ def replace():
     moe.UnquantizedFusedMoEMethod._setup_kernel = do_nothing
     moe.UnquantizedFusedMoEMethod.is_monolithic = False
     moe.UnquantizedFusedMoEMethod.apply = apply_experts
+    # The same for FP8. Kernels repack only after the loader has run, and these leave the activations alone.
+    fp8.init_fp8_linear_kernel = lambda **_: SimpleNamespace(
+        process_weights_after_loading=do_nothing, apply_weights=apply_fp8_linear, input_quant_key=do_nothing
+    )
+    fp8.Fp8Config.get_supported_act_dtypes = lambda config: [torch.bfloat16, torch.float32]
+    fp8.select_fp8_moe_backend = lambda **_: (None, None)
+    fp8.Fp8MoEMethod._setup_kernel = do_nothing
+    fp8.Fp8MoEMethod.is_monolithic = False
+    fp8.Fp8MoEMethod.apply = apply_experts
 
 
 def do_nothing(*args, **kwargs):
@@ -44,6 +56,18 @@ def do_nothing(*args, **kwargs):
 
 def use_plain_linear(layer, remove_weight):
     layer.cpu_linear = F.linear
+
+
+def apply_fp8_linear(layer, x, bias):
+    return F.linear(x, matrix(layer, "weight"), bias)
+
+
+def matrix(layer, name):
+    weight, scales = getattr(layer, name), getattr(layer, f"{name}_scale_inv", None)
+    if scales is None:
+        return weight
+    (rows, columns), (height, width) = weight.shape[-2:], layer.weight_block_size
+    return weight.float() * scales[..., torch.arange(rows)[:, None] // height, torch.arange(columns) // width]
 
 
 def attend(layer, query, key, value):
@@ -106,10 +130,12 @@ def unit_heads(x, size, count):
 def apply_experts(method, layer, x, topk_weights, topk_ids, **_):
     """This rank's term of the sum over ranks. Under expert parallelism, others' experts are mapped to -1."""
     ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
-    inner = torch.einsum("th,tkih->tki", x, layer.w13_weight[ids])
+    inner = torch.einsum("th,tkih->tki", x, matrix(layer, "w13_weight")[ids])
     if method.moe.has_bias:
         inner += layer.w13_bias[ids]
-    outputs = torch.einsum("tki,tkhi->tkh", activate(layer.activation, inner), layer.w2_weight[ids])
+    outputs = torch.einsum(
+        "tki,tkhi->tkh", activate(layer.activation, inner), matrix(layer, "w2_weight")[ids]
+    )
     if method.moe.has_bias:
         outputs += layer.w2_bias[ids]
     return torch.einsum("tkh,tk->th", outputs, topk_weights * (ids >= 0))
