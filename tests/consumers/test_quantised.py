@@ -1,12 +1,14 @@
 """Block FP8 against vLLM's own loader, and the 4-bit schemes against its reference code."""
 
+import re
+
 import pytest
 import torch
 
 import shardflow
 from shardflow.layouts.vllm import FP8_FAMILIES
 from tests.checkpoints import assert_same, read, save, save_json
-from tests.consumers import digests, running
+from tests.consumers import running
 from tests.consumers.test_servers import logits_job
 from tests.oracles import tiny_models
 from tests.oracles.quantised import SCHEMES
@@ -35,6 +37,14 @@ KEPT = {
     "mixtral_tied": ["*.1.*.experts.*"],
 }
 CASES = [(name, *mesh) for mesh, names in MODELS.items() for name in names]
+DERIVED = ".mla_attn.W_U"
+"""vLLM makes these from `kv_b_proj` after loading. It saves them, but its loader has no place for them."""
+
+
+def narrowed(tensors):
+    """vLLM keeps some routers in float32, and widens them as it loads."""
+    is_router = re.compile(r"gate\.weight$|e_score_correction_bias$").search
+    return {key: tensor.bfloat16() if is_router(key) else tensor for key, tensor in tensors.items()}
 
 
 def save_in_blocks(folder, name):
@@ -73,13 +83,17 @@ def test_our_files_equal_vllms(served, case):
     theirs = sorted((served(*case) / "theirs").glob("*.safetensors"))
     assert len(theirs) == case[1] * case[2]
     for path in theirs:
-        assert_same(read(served(*case) / "ours" / path.name), digests.widened(read(path)))
+        ours, saved = read(served(*case) / "ours" / path.name), read(path)
+        assert_same(ours, narrowed({key: saved[key] for key in saved if DERIVED not in key}))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_vllms_files_go_back_to_the_original(served, out, case):
-    shardflow.convert(served(*case) / "theirs", out, layout="hf")
-    assert_same(read(out / "model.safetensors"), read(served(*case) / "whole" / "model.safetensors"))
+    derived = [f"*{DERIVED}*"] if case[0] == "deepseek_v3" else []
+    shardflow.convert(served(*case) / "theirs", out, layout="hf", drop=derived)
+    assert_same(
+        narrowed(read(out / "model.safetensors")), read(served(*case) / "whole" / "model.safetensors")
+    )
 
 
 def test_four_bit_matrices_have_the_values_that_vllm_gives_them(tmp_path):
