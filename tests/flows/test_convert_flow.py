@@ -38,7 +38,7 @@ def test_the_report_names_the_further_inputs_and_the_worst_errors(server, llama,
     other = save_llama(tmp_path / "other")
     convert(str(llama), str(out), average_with=[str(other)], average_weights=[3, 1], quantize="fp8-channel")
     report = server.report(server.newest()["id"])
-    assert f"`{other}`" in report
+    assert f"**Averaged with:** ` {other} `" in report
     assert "averaged with 1 other checkpoint" in report
     assert "_proj.weight" in report.partition("Quantisation error")[2].partition("#")[0]
 

@@ -207,7 +207,7 @@ def test_the_index_wins_over_a_second_copy_of_the_weights(tmp_path, out):
 
 
 @pytest.mark.parametrize("kind", ["fp8", "gptq"])
-def test_quantised_weights_are_copied_but_never_cut_or_cast(tmp_path, out, kind):
+def test_weights_of_an_unstated_scheme_are_copied_but_never_cut_or_cast(tmp_path, out, kind):
     state, key = llama_state(), "model.layers.0.mlp.up_proj"
     weight = state.pop(f"{key}.weight")
     if kind == "fp8":
@@ -223,7 +223,9 @@ def test_quantised_weights_are_copied_but_never_cut_or_cast(tmp_path, out, kind)
     source = save_llama(tmp_path / "q", state)
     assert_same(read_ranks(shardflow.convert(source, out)), [state])
     for options in ({"tp": 2}, {"tp": 2, "replicate": "*"}, {"dtype": "bfloat16"}):
-        with pytest.raises(shardflow.RequestError, match=f"(?s)quantised weights cannot be.*{key}"):
+        with pytest.raises(
+            shardflow.RequestError, match=f"(?s)no quantization_config says how|cannot be cast.*{key}"
+        ):
             shardflow.load(source, **options)
 
 

@@ -132,15 +132,15 @@ def test_a_scale_that_is_not_one(source, out):
     assert_same(loaded(source, drop="*._v_scale"), state_of())
 
 
-def test_quantised_ranks_are_only_copied(source, out):
+def test_ranks_of_an_unstated_scheme_are_only_copied(source, out):
     ranks = vllm_ranks(state_of(), 2)
     for number, rank in enumerate(ranks):
         rank |= {QKV: rank[QKV].to(torch.float8_e4m3fn), f"{QKV}_scale": torch.full((1,), number + 2.0)}
     save_vllm(source, ranks)
     assert_refused("all that there were.*--source-tp 2", source, out, tp=2)
-    for options in ({"tp": 1}, {"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 2, "dtype": "bfloat16"}):
-        assert_refused("quantised weights cannot be", source, out, source_tp=2, **options)
-    assert_refused("cannot go from vllm to hf.*quantised", source, out, source_tp=2, tp=2, layout="hf")
+    for options in ({"tp": 1}, {"tp": 4}, {"tp": 2, "pp": 2}, {"tp": 2, "layout": "hf"}):
+        assert_refused("no quantization_config says how", source, out, source_tp=2, **options)
+    assert_refused("quantised weights cannot be cast", source, out, source_tp=2, tp=2, dtype="bfloat16")
     assert_same(ranks_of(shardflow.convert(source, out, source_tp=2, tp=2)), ranks)
     assert shardflow.verify(out, against=source).comparison
     assert_same(loaded(out, layout=None, tp=2, rank=1), ranks[1])

@@ -411,8 +411,7 @@ def test_an_adapter_beside_its_base_is_said_to_be_another_model(llama, out):
     save({"q_proj.lora_A.weight": torch.ones(2, 32)}, llama / "adapter_model.safetensors")
     save_json({"peft_type": "LORA"}, llama / "adapter_config.json")
     assert any(
-        "another model" in each and "merge_and_unload" in each
-        for each in shardflow.convert(llama, out).warnings
+        "another model" in each and "--adapter" in each for each in shardflow.convert(llama, out).warnings
     )
     assert not list(out.glob("adapter*"))
 

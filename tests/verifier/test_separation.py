@@ -33,6 +33,7 @@ SHARED_FUNCTIONS = {
     "source.fetch:Source.inputs",
     # The tables and the key map, as data.
     "mapping.formulas:reads_of",
+    "mapping.formulas:Statistic.grid",
     "mapping.keymap:KeyMap.operands",
     "layouts.names:Naming.match",
     "layouts.table:Row.parts",

@@ -46,6 +46,11 @@ class Statistic:
     key: str
     """For messages."""
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The number of blocks along each axis."""
+        return -(-self.shape[0] // self.block[0]), -(-self.shape[1] // self.block[1])
+
 
 @dataclass(frozen=True, slots=True)
 class Rescaled:

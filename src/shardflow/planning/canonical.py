@@ -68,12 +68,8 @@ class CanonicalTensors:
                 return _by_blocks(self._block_values(scales.largest, scales.dtype), None, _E4M3)
 
     def _block_values(self, statistic: Statistic, dtype: DType) -> BlockValues:
-        shape = tuple(
-            -(-length // block) for length, block in zip(statistic.shape, statistic.block, strict=True)
-        )
-        return BlockValues(
-            statistic, self._of_formula(statistic.matrix), self._memo, whole(shape), shape, dtype
-        )
+        matrix, shape = self._of_formula(statistic.matrix), statistic.grid
+        return BlockValues(statistic, matrix, self._memo, whole(shape), shape, dtype)
 
 
 def _by_blocks(divisors: BlockValues, magnitudes: Node | None, dtype: DType) -> Node:

@@ -15,10 +15,17 @@ from shardflow.runtime.devices import current, hand_back, is_out_of_memory
 from shardflow.runtime.workspace import Backend, Workspace
 
 T = TypeVar("T")
+_KEPT_BY_MALLOC = 30 << 20
 
 
 class TorchWorkspace(Workspace):
     """On a CPU."""
+
+    def __init__(self, share: Share) -> None:
+        super().__init__(share)
+        # glibc gives freed memory back to the kernel, unless it has once freed a larger block. Without this
+        # one, which is never touched, every temporary of every tile would be paged in anew.
+        torch.empty(_KEPT_BY_MALLOC, dtype=torch.uint8, device="cpu")
 
     def upload(self, host: NDArray[Any]) -> Array:
         return torch.from_numpy(host)

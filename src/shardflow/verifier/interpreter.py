@@ -1,7 +1,7 @@
 """What a formula should give for a box of a canonical tensor, worked out anew from the operands' bytes."""
 
 import functools
-import operator
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -72,13 +72,11 @@ class Interpreter:
     def statistic(self, statistic: Statistic, blocks: Box) -> torch.Tensor:
         """In float64 and on the host. Rows of blocks are measured in runs, and those are remembered."""
         run = max(1, self.workspace.tile // (statistic.block[0] * statistic.shape[1]))
-        (first, last), (left, right) = blocks
-        runs = range(first // run, (last - 1) // run + 1)
+        rows, (left, right) = blocks
         measure = functools.partial(self._measure, statistic, run)
-        found = torch.cat([self.memo.get((statistic, run, n), functools.partial(measure, n)) for n in runs])
-        return found[first - runs[0] * run : last - runs[0] * run, left:right]
+        return torch.from_numpy(self.memo.rows(statistic, statistic.grid, run, rows, measure)[:, left:right])
 
-    def _measure(self, statistic: Statistic, run: int, number: int) -> torch.Tensor:
+    def _measure(self, statistic: Statistic, run: int, number: int) -> object:
         (rows, columns), (height, width) = statistic.shape, statistic.block
         own = range(rows)[number * run * height : (number + 1) * run * height]
         step, found = max(1, self.workspace.tile // columns), []
@@ -91,7 +89,7 @@ class Interpreter:
                     _folded(_folded(sizes, 0, height, statistic), 1, width, statistic).double().cpu()
                 )
             found = [_folded(torch.cat(found), 0, len(found), statistic)] if len(found) > 1 else found
-        return found[0].sqrt() if statistic.kind == "norm" else found[0]
+        return (found[0].sqrt() if statistic.kind == "norm" else found[0]).numpy()
 
 
 def _folded(sizes: torch.Tensor, axis: int, length: int, statistic: Statistic) -> torch.Tensor:
@@ -144,15 +142,17 @@ class Term:
             case Read():
                 return self.bits(formula)[0].view(torch_dtype(self.held[formula][0][0].stored.dtype))
             case Sum(terms):
-                values = ((weight, self.value(term).double()) for weight, term in terms)
-                return functools.reduce(
-                    operator.add, (v if weight == 1 else v * weight for weight, v in values)
-                )
+                return functools.reduce(torch.Tensor.add_, itertools.starmap(self._weighted, terms))
             case Rescaled(norms, magnitudes):
                 matrix, lengths = self.value(norms.matrix), self.value(magnitudes).double()
                 found = self.interpreter.statistic(norms, _blocks_of(self.box, norms)).to(matrix.device)
                 return matrix * lengths / found
         raise AssertionError(f"{type(formula).__name__} is only ever the outermost formula")
+
+    def _weighted(self, weight: float, formula: Formula) -> torch.Tensor:
+        """In new memory."""
+        values = self.value(formula).to(torch.float64, copy=True)
+        return values if weight == 1 else values.mul_(weight)
 
     def scales(self, formula: Scales, blocks: Box, lean: Lean) -> torch.Tensor:
         """On the host."""

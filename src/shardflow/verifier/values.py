@@ -113,8 +113,8 @@ def non_finite(bits: Array, dtype: DType, checks: Checks) -> Array | None:
         return None if checks.holds(all_finite(bits, form)) else bits & form.infinity == form.infinity
     if dtype.name in _NON_FINITE_BYTES:
         mask, pattern = _NON_FINITE_BYTES[dtype.name]
-        found = bits & mask == pattern
-        return None if checks.holds(~found.any()) else found
+        others = bits & mask ^ pattern
+        return None if checks.holds(others.min() != 0) else others == 0
     if dtype.name.startswith("complex"):
         found = non_finite(_halves(bits), DType(f"float{4 * dtype.size}", dtype.size // 2), checks)
         return None if found is None else found.any(-1)

@@ -18,15 +18,15 @@ Reader = Callable[[Node], AbstractContextManager[torch.Tensor]]
 
 def block_values(node: BlockValues, workspace: Workspace, read: Reader) -> torch.Tensor:
     """On the host."""
-    (first, last), columns = node.box
-    statistic = node.statistic
+    (rows, columns), statistic = node.box, node.statistic
     rows_at_once = max(1, workspace.tile // statistic.shape[1])
     band = max(1, rows_at_once // statistic.block[0])
-    bands = [
-        node.memo.get((statistic, start, band), lambda: _band(node, start, band, rows_at_once, read))  # noqa: B023
-        for start in range(first - first % band, last, band)
-    ]
-    return torch.cat(bands)[first % band :][: last - first, slice(*columns)]
+
+    def make(number: int) -> object:
+        return _band(node, number * band, band, rows_at_once, read).double().numpy()
+
+    found = node.memo.rows(statistic, statistic.grid, band, rows, make)
+    return torch.from_numpy(found[:, slice(*columns)]).to(torch_dtype(node.dtype), copy=True)
 
 
 def _band(node: BlockValues, first: int, blocks: int, rows_at_once: int, read: Reader) -> torch.Tensor:
