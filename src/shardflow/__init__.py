@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardflow.api import compare, convert, inspect, load, verify
+    from shardflow.api import compare, convert, inspect, iter_load, load, verify
     from shardflow.errors import RequestError, ShardflowError, StorageError, VerificationError
     from shardflow.operations.load_planner import RenameLoadPlanner
     from shardflow.parallel_dims import ParallelDims
@@ -26,6 +26,7 @@ __all__ = [
     "compare",
     "convert",
     "inspect",
+    "iter_load",
     "load",
     "verify",
 ]

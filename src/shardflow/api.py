@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardflow.operations.inspection import inspect_source
 from shardflow.operations.releases import verify_release
+from shardflow.pipeline.job import Job
 from shardflow.pipeline.stages import run_all
 from shardflow.progress import Silent
 from shardflow.schema.keywords import CompareOptions, ConvertOptions, InspectOptions, LoadOptions, Url
@@ -23,15 +24,25 @@ else:  # Prefect and pydantic read annotations too, and must leave the options f
     Unpack = defaultdict(lambda: Any)
 
 
-def convert(source: Url | Recipe, dest: Url | None = None, **options: Unpack[ConvertOptions]) -> Conversion:
+StateDict = Mapping[str, Any]
+
+
+def convert(
+    source: Url | Recipe | StateDict, dest: Url | None = None, **options: Unpack[ConvertOptions]
+) -> Conversion:
     """Fetch, remap, shard, verify and publish. With a Recipe, `dest` and the options override its fields.
+
+    The source may be a state dict in memory. `model` then gives its config.
 
     >>> release = shardflow.convert("model.pt", "out", tp=2, dtype="float16")
     >>> [file.name for file in release.files if file.role == "weights"]
     ['model_model_mp_0.pt', 'model_model_mp_1.pt']
     """
-    given = source.model_dump(exclude_unset=True) if isinstance(source, Recipe) else {"source": source}
-    return run_all(Recipe(**given | dict(options) | ({} if dest is None else {"dest": dest})), Silent())
+    given = (
+        source.model_dump(exclude_unset=True) if isinstance(source, Recipe) else {"source": _url_of(source)}
+    )
+    recipe = Recipe(**given | dict(options) | ({} if dest is None else {"dest": dest}))
+    return run_all(recipe, Silent(), source if isinstance(source, Mapping) else None)
 
 
 def inspect(
@@ -87,7 +98,7 @@ def compare(
 
 
 def load(
-    url: Url,
+    url: Url | StateDict,
     *,
     tp: int = 1,
     rank: int = 0,
@@ -97,11 +108,41 @@ def load(
 ) -> dict[str, torch.Tensor]:
     """One rank's state dict, as `convert` would write it. Reads only what that rank needs; writes nothing.
 
+    The source may be a state dict in memory, which stays as it is.
+
     >>> state = shardflow.load("model.pt", tp=2, rank=1, dtype="float32")
     >>> state["model.layers.0.attention.wq.weight"].dtype
     torch.float32
     """
     from shardflow.operations.load import load_rank
 
+    return load_rank(_loading(url, {"tp": tp, "layout": layout, "device": device}, options), rank)
+
+
+def iter_load(
+    url: Url | StateDict,
+    *,
+    tp: int = 1,
+    rank: int = 0,
+    layout: Url | None = None,
+    device: str | torch.device = "cpu",
+    **options: Unpack[LoadOptions],
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The keys and tensors that `load` gives, one at a time, so that the rank need never be whole in memory.
+
+    >>> next(shardflow.iter_load("model.pt", tp=2, rank=1))[0]
+    'model.tok_embeddings.weight'
+    """
+    from shardflow.operations.load import iterate_rank
+
+    return iterate_rank(_loading(url, {"tp": tp, "layout": layout, "device": device}, options), rank)
+
+
+def _loading(source: Url | StateDict, own: dict[str, Any], options: LoadOptions) -> Job:
     refuse_output_options("load", options)
-    return load_rank(Recipe(source=url, tp=tp, layout=layout, device=device, **options), rank)
+    recipe = Recipe(source=_url_of(source), **own, **options)
+    return Job(recipe, state=source if isinstance(source, Mapping) else None)
+
+
+def _url_of(source: Url | StateDict) -> Url:
+    return os.curdir if isinstance(source, Mapping) else source

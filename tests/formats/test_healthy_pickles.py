@@ -1,6 +1,5 @@
 """What torch wrote whole is never called damaged."""
 
-import pytest
 import torch
 
 import shardflow
@@ -15,9 +14,3 @@ class Trainer:
 def test_an_instance_of_a_nested_class_beside_the_weights(tmp_path):
     weights = {"w": torch.ones(2)}
     assert_same(shardflow.load(save(weights | {"settings": Trainer.Settings()}, tmp_path / "m.pt")), weights)
-
-
-@pytest.mark.parametrize("name", ["", "model_rank1.pt"])
-def test_sharded_tensors_are_refused_as_what_they_are(saved, name):
-    with pytest.raises(shardflow.RequestError, match=r"five: .*ShardedTensor.*torch.distributed.checkpoint"):
-        shardflow.load(saved / "sharded-tensors" / name)

@@ -403,7 +403,9 @@ def test_the_empty_parameters_of_zero_3_are_never_published(bases, tmp_path, out
         save({"flat": torch.ones(4)}, folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
     options = {"model": bases[described]} if described else {}
     for source, more in ((file, {}), (file, {"layout": "plain"}), (folder, {})):
-        with pytest.raises(shardflow.RequestError, match=r"(?s)ZeRO-3.*zero_to_fp32"):
+        with pytest.raises(
+            shardflow.RequestError, match=r"(?s)ZeRO-3.*Name the folder|holds no master weights"
+        ):
             shardflow.convert(source, out, **options, **more)
 
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -101,13 +101,28 @@ def save_as_safetensors(state, folder, parts=1):
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), mapping, save_distributed=True))
 
 
-def save_sharded_tensor(folder, rank):
-    """By the function with which FSDP1 makes those of its SHARDED_STATE_DICT."""
-    folder.mkdir(exist_ok=True)
-    tensor = _create_chunk_sharded_tensor(
-        odd_tensors()["five"], rank, WORLD, 1, dist.group.WORLD, torch.device("cpu")
-    )
-    torch.save({"five": tensor}, folder / f"model_rank{rank}.pt")
+def save_with_fsdp_1(root, rank):
+    """With 9 rows of vocabulary on 4 ranks, the last has none."""
+    for name, kind in (
+        ("sharded", StateDictType.SHARDED_STATE_DICT),
+        ("flat", StateDictType.LOCAL_STATE_DICT),
+    ):
+        layers = ModuleWrapPolicy([transformers.models.llama.modeling_llama.LlamaDecoderLayer])
+        model = FullyShardedDataParallel(llama(), auto_wrap_policy=layers, device_id=torch.device("cpu"))
+        (folder := root / f"fsdp1-{name}").mkdir(exist_ok=True)
+        with FullyShardedDataParallel.state_dict_type(model, kind):
+            torch.save(model.state_dict(), folder / f"model_rank{rank}.pt")
+
+
+def load_from_memory(root, rank):
+    """What the shards of a running job, and their whole tensors, give."""
+    state = parallelised(llama(), "fsdp4").state_dict()
+    try:
+        shardflow.load(state)
+    except shardflow.RequestError as error:
+        (root / f"refusal-{rank}.txt").write_text(str(error))
+    copies = {key: each.redistribute(placements=[Replicate()]) for key, each in state.items()}
+    torch.save(shardflow.load(copies), root / f"from-memory-{rank}.pt")
 
 
 def save(rank, root):
@@ -159,7 +174,8 @@ def save(rank, root):
     for name, state in variants.items():
         (root / name).mkdir(exist_ok=True)
         torch.save(state, root / name / f"weights.{rank}.pth")
-    save_sharded_tensor(root / "sharded-tensors", rank)
+    save_with_fsdp_1(root, rank)
+    load_from_memory(root, rank)
     (root / f"mesh-{rank}.json").write_text(json.dumps(list(describe_meshes())))
 
 

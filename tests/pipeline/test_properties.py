@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardflow
 from benchmarks import synthetic
-from shardflow.planning.lazy import flat_boxes
+from shardflow.index.boxes import flat_boxes
 from shardflow.verifier.blocks import tiles
 from shardflow.writer.evaluation import evenly_spaced
 from tests.checkpoints import LLAMA, assert_same, llama_state, read_ranks, save, save_json

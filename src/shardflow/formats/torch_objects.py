@@ -21,7 +21,7 @@ from shardflow.formats.pickles import (
 )
 from shardflow.index.boxes import Box, Shape, is_possible
 from shardflow.index.dtypes import DTYPES, DType
-from shardflow.index.entries import Index, Path, Unreadable, UnreadableShard, Value
+from shardflow.index.entries import NO_SHARD, Index, Path, Unreadable, UnreadableShard, Value
 from shardflow.wording import is_text
 
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
@@ -31,7 +31,11 @@ _DEVICE_TENSOR = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 _MOST_FACTS = 64
-_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
+_NAMESPACES = (
+    "argparse.Namespace",
+    "types.SimpleNamespace",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
 _STORAGES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
 _STORAGES["UntypedStorage"] = DTYPES["uint8"]
 _REFUSED = {
@@ -42,8 +46,9 @@ _REFUSED = {
         "an XLA or MTIA tensor that an older torch saved through numpy; save it after cpu()"
     ),
 }
-_SHARDED_TENSOR = UnreadableShard(
-    "one rank's share of a ShardedTensor, as FSDP1 makes them; save it with torch.distributed.checkpoint"
+_FLAT_PARAMETER = UnreadableShard(
+    "one of FSDP1's flat parameters, which have no names. Save the model again with "
+    "StateDictType.SHARDED_STATE_DICT, or with torch.distributed.checkpoint"
 )
 
 
@@ -61,7 +66,7 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class LocalView:
-    """A DTensor: the view that this rank holds, and the fields of a Shard."""
+    """A DTensor or a ShardedTensor: the view that this rank holds, and the fields of a Shard."""
 
     local: View
     shape: Shape
@@ -166,6 +171,8 @@ def _value(value: object) -> Value:
         return Value(_kind(value), value)
     if origin_of(value) in _NAMESPACES:
         return Value(_kind(value), fields=functools.partial(unfold, attributes(value)))
+    if origin_of(value) == "torch.Size" and (shape := counts(value)) is not None:
+        return Value(_kind(value), fields=functools.partial(unfold, shape))
     return Value(_kind(value), unfold=None if _items(value) is None else functools.partial(unfold, value))
 
 
@@ -236,7 +243,12 @@ def tensor_of(key: str, value: object) -> View | LocalView | Unreadable | None:
                     local = _local_view(key, arguments, state)
                     return UnreadableShard(local.reason) if isinstance(local, Unreadable) else local
                 if class_name(kind) == "ShardedTensor":
-                    return _SHARDED_TENSOR
+                    local = _local_shard(key, state)
+                    return (
+                        local
+                        if isinstance(local, LocalView | UnreadableShard)
+                        else UnreadableShard(local.reason)
+                    )
                 if origin_of(kind) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
                     return Unreadable(f"a {_kind(kind)}, not a plain tensor")
                 value = rebuild(*arguments)
@@ -268,6 +280,35 @@ def _local_view(key: str, arguments: tuple[Any, ...], state: object) -> LocalVie
         return view if isinstance(view, Unreadable) else Unreadable("a DTensor around a tensor subclass")
     place = placed(shape, fields.get("_spec"))
     return place if isinstance(place, Unreadable) else LocalView(view, shape, *place)
+
+
+def _local_shard(key: str, state: object) -> LocalView | Unreadable:
+    """Of a ShardedTensor, as FSDP1 makes them."""
+    if key.endswith("flat_param"):
+        return _FLAT_PARAMETER
+    match state:
+        case (list(shards), whole, group, *_) if (shape := counts(attributes(whole).get("size"))) is not None:
+            world = attributes(group).get("global_world_size")
+        case _:
+            raise RequestError(f"{key} is not a well-formed ShardedTensor")
+    if len(shards) != 1:
+        return Unreadable("a ShardedTensor with several shards on one rank") if shards else NO_SHARD
+    local, place = attributes(shards[0]).get("tensor"), attributes(attributes(shards[0]).get("metadata"))
+    corner, sizes = counts(place.get("shard_offsets")), counts(place.get("shard_sizes"))
+    if (
+        corner is None
+        or sizes is None
+        or not len(shape) == len(corner) == len(sizes)
+        or not is_possible(shape)
+    ):
+        raise RequestError(f"{key} is not a well-formed ShardedTensor")
+    view = tensor_of(key, local) if origin_of(local) in (*_PLAIN_TENSORS, _NEW_TENSOR, *_REFUSED) else None
+    if not isinstance(view, View):
+        return (
+            view if isinstance(view, Unreadable) else Unreadable("a ShardedTensor around a tensor subclass")
+        )
+    box = tuple((start, start + size) for start, size in zip(corner, sizes, strict=True))
+    return LocalView(view, shape, box, world if type(world) is int else 1)
 
 
 def storage_of(reference: object) -> tuple[str, DType, int] | None:

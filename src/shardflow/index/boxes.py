@@ -51,3 +51,22 @@ def row_major(shape: Shape) -> Shape:
         strides.append(stride)
         stride *= max(length, 1)
     return tuple(reversed(strides))
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
+    """Boxes that cover the row-major elements [start, stop), in order: at most two per axis."""
+    if start >= stop:
+        return []
+    if not shape:
+        return [()]
+    inner = shape[1:]
+    stride = math.prod(inner)
+
+    def within(row: int, begin: int, end: int) -> list[Box]:
+        return [((row, row + 1), *box) for box in flat_boxes(inner, begin - row * stride, end - row * stride)]
+
+    first, last = -(-start // stride), stop // stride
+    if first > last:
+        return within(last, start, stop)
+    rows = [((first, last), *whole(inner))] if first < last else []
+    return [*within(first - 1, start, first * stride), *rows, *within(last, last * stride, stop)]

@@ -1,4 +1,4 @@
-"""Tensors that lie in chunks, as in DCP and in files of DTensors, and the geometry of those chunks."""
+"""Tensors that lie in chunks, as in DCP, in files of DTensors and in ZeRO, and their geometry."""
 
 import bisect
 import itertools
@@ -6,9 +6,21 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shardflow.index.boxes import Box, Shape, extent, moved, nbytes, overlap, slices_in, whole, with_axis
+from shardflow.index.boxes import (
+    Box,
+    Shape,
+    extent,
+    flat_boxes,
+    moved,
+    nbytes,
+    overlap,
+    row_major,
+    slices_in,
+    whole,
+    with_axis,
+)
 from shardflow.index.dtypes import DType
 from shardflow.index.stored import Stored
 from shardflow.storage.folder import File
@@ -74,6 +86,32 @@ class Chunked:
             if (common := overlap(box, held)) is not None:
                 patches.append((slices_in(common, box), chunks[number].stored.view(moved(common, held))))
         return ChunkedView(self.dtype, extent(box), patches)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Consecutive elements of a contiguous tensor."""
+
+    vector: Stored
+    start: int
+    length: int
+
+
+def from_runs(like: Stored, shape: Shape, runs: Sequence[Run]) -> Chunked:
+    """The tensor whose elements, in row-major order, are those of these runs."""
+
+    def locate() -> list[Chunk]:
+        chunks, done = [], 0
+        for run in runs:
+            offset = run.vector.offset + run.start * like.dtype.size
+            for box in flat_boxes(shape, done, done + run.length):
+                stored = replace(run.vector, offset=offset, shape=extent(box), strides=row_major(extent(box)))
+                chunks.append(Chunk(box, stored))
+                offset += stored.nbytes
+            done += run.length
+        return chunks
+
+    return Chunked(like.dtype, shape, like.file, [1] * len(runs), locate)
 
 
 def shard_of(box: Box, axis: int, shards: int, number: int) -> Box:

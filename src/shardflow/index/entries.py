@@ -41,7 +41,7 @@ class Value:
     stored: Stored | None = None
     """Its bytes, where they are an item of their own, as in DCP."""
     fields: Callable[[], Index] | None = field(default=None, compare=False)
-    """The attributes of a namespace, such as a trainer's arguments."""
+    """The attributes of a namespace, such as a trainer's arguments, or the lengths in a torch.Size."""
 
     @property
     def plain(self) -> bool:
@@ -60,9 +60,12 @@ class UnreadableShard(Unreadable):
     """Of a DTensor or a ShardedTensor, so its file is one rank's."""
 
 
+NO_SHARD = UnreadableShard("a ShardedTensor of which this rank holds nothing")
+
+
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """What one rank saved of a DTensor."""
+    """What one rank saved of a DTensor or a ShardedTensor."""
 
     stored: Stored
     shape: Shape
@@ -88,6 +91,17 @@ def unfolded(index: Index) -> Iterator[tuple[Path, Entry]]:
             yield from unfolded({(*path, *inner): found for inner, found in entry.unfold().items()})
         else:
             yield path, entry
+
+
+def below(index: Index, *start: str) -> Index:
+    """The entries whose paths start so, by the rest of their paths."""
+    return {path[len(start) :]: entry for path, entry in index.items() if path[: len(start)] == start}
+
+
+def number_at(index: Index, *path: str) -> int | None:
+    """A count, if that is what lies there."""
+    content = entry.content if isinstance(entry := index.get(path), Value) else None
+    return content if type(content) is int and content >= 0 else None
 
 
 def agreed(copies: list[Index]) -> Index:

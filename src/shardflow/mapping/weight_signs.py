@@ -4,7 +4,7 @@ from shardflow.errors import Objection
 from shardflow.index.entries import Index, Rank
 from shardflow.index.key_names import is_quantised_part
 from shardflow.source.sidecars import Description
-from shardflow.source.trainer_folders import ZERO_ADVICE
+from shardflow.source.zero_files import ADVICE
 from shardflow.wording import count, some
 
 _NOT_WEIGHTS = ("position_ids", "position_index", ".bias")
@@ -20,7 +20,7 @@ def empty_weights(index: Index, rank: Rank) -> list[Objection]:
     if not empty or not (is_deepspeed or 2 * len(empty) >= len(weights)):
         return []
     summary = f"it has {count(len(empty), 'tensor')} of shape [0], as DeepSpeed ZeRO-3 leaves its parameters"
-    return [Objection(f"{summary}: {some(empty, 2)}", advice=ZERO_ADVICE)]
+    return [Objection(f"{summary}: {some(empty, 2)}", advice=ADVICE)]
 
 
 def packed_keys(rank: Rank) -> set[str]:

@@ -1,6 +1,11 @@
-"""One rank's state dict, read straight from a checkpoint."""
+"""One rank's tensors, read straight from a checkpoint or from a state dict in memory."""
 
+import contextlib
+import math
 import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -8,30 +13,83 @@ from shardflow.errors import RequestError
 from shardflow.mapping.keymap import Arrangement
 from shardflow.pipeline import stages
 from shardflow.pipeline.job import Job
+from shardflow.planning.lazy import Node
 from shardflow.planning.planner import rank_tensors
 from shardflow.planning.targeting import resolve_target
 from shardflow.runtime.budget import Reads
 from shardflow.runtime.devices import choose_device
 from shardflow.runtime.on_torch import TorchBackend
-from shardflow.schema.recipe import Recipe
+from shardflow.source.fetch import Source
 from shardflow.verifier.source_check import check_source
 from shardflow.wording import printable
 from shardflow.writer.loading import load_tensors
 
+_GROUP = 64 << 20
+"""Bytes of small tensors that an iterator reads at once."""
 
-def load_rank(recipe: Recipe, rank: int) -> dict[str, torch.Tensor]:
-    target_device = choose_device(recipe.device)
-    with Job(recipe) as job:
-        source = stages.fetch(job)
-        target = resolve_target(source, stages.remap(job, source), recipe, "load")
-        _check_rank(rank, target.keymap.target)
-        with job.stage("load"), source.pinned():
-            check_source(source.url, target.keymap, recipe.memory, TorchBackend(target_device))
-            nodes = rank_tensors(target.keymap, rank)
-            tensors = load_tensors(nodes, target_device, recipe.memory, Reads.of(source.all_files))
-    for warning in target.warnings:
-        warnings.warn(printable(warning), stacklevel=3)  # the caller of shardflow.load
+
+@dataclass(frozen=True)
+class _Loader:
+    job: Job
+    source: Source
+    device: torch.device
+    nodes: dict[str, Node]
+    warnings: tuple[str, ...]
+
+    def read(self, nodes: dict[str, Node]) -> dict[str, torch.Tensor]:
+        with self.job.stage("load"), self.source.pinned():
+            return load_tensors(nodes, self.device, self.job.recipe.memory, Reads.of(self.source.all_files))
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            warnings.warn(printable(warning), stacklevel=4)  # the caller of shardflow.load
+
+
+def load_rank(job: Job, rank: int) -> dict[str, torch.Tensor]:
+    with job:
+        loader = _plan(job, rank)
+        tensors = loader.read(loader.nodes)
+    loader.warn()
     return tensors
+
+
+def iterate_rank(job: Job, rank: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """A bad request fails here, and not at the first tensor."""
+    with contextlib.ExitStack() as on_failure:
+        loader = _plan(on_failure.enter_context(job), rank)
+        loader.warn()
+        tensors = _one_by_one(loader)
+        weakref.finalize(tensors, on_failure.pop_all().close)  # also if it is never begun
+    return tensors
+
+
+def _one_by_one(loader: _Loader) -> Iterator[tuple[str, torch.Tensor]]:
+    with loader.job:
+        for group in _groups(loader.nodes, min(_GROUP, loader.job.recipe.memory)):
+            tensors = loader.read(group)
+            for key in group:
+                yield key, tensors.pop(key)
+
+
+def _groups(nodes: Mapping[str, Node], most: int) -> Iterator[dict[str, Node]]:
+    group: dict[str, Node] = {}
+    held = 0
+    for key, node in nodes.items():
+        size = math.prod(node.shape) * node.dtype.size
+        if group and held + size > most:
+            yield group
+            group, held = {}, 0
+        group[key], held = node, held + size
+    yield group
+
+
+def _plan(job: Job, rank: int) -> _Loader:
+    device, source = choose_device(job.recipe.device), stages.fetch(job)
+    target = resolve_target(source, stages.remap(job, source), job.recipe, "load")
+    _check_rank(rank, target.keymap.target)
+    with job.stage("load"), source.pinned():
+        check_source(source.url, target.keymap, job.recipe.memory, TorchBackend(device))
+    return _Loader(job, source, device, rank_tensors(target.keymap, rank), target.warnings)
 
 
 def _check_rank(rank: object, ranks: Arrangement) -> None:

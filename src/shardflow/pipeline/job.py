@@ -52,9 +52,15 @@ class Job(contextlib.ExitStack):
     """Owns a run's open files, its lease and its staging folder, and gives them up however it ends."""
 
     def __init__(
-        self, recipe: Recipe, progress: Progress | None = None, cluster: Cluster | None = None
+        self,
+        recipe: Recipe,
+        progress: Progress | None = None,
+        cluster: Cluster | None = None,
+        state: Mapping[str, object] | None = None,
     ) -> None:
+        """A `state` dict in memory stands for the recipe's source."""
         super().__init__()
+        self.state = state
         self.recipe, self.progress, self.cluster = recipe, progress or Silent(), cluster
         self.aliases: Aliases = {}
         self.seconds: dict[str, float] = {}

@@ -5,7 +5,7 @@ NumPy and torch are imported only where weights move, so that planning, dry runs
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from shardflow.errors import NonFiniteError, RequestError
 from shardflow.mapping.binding import MappedSource
@@ -29,20 +29,25 @@ from shardflow.storage.publication import Publication, publishing
 from shardflow.wording import count
 
 
-def run_all(recipe: Recipe, progress: Progress) -> Conversion:
+def run_all(recipe: Recipe, progress: Progress, state: Mapping[str, object] | None = None) -> Conversion:
     if recipe.cluster:
         advice = "Call shardflow.flows.convert.convert, which takes the same options."
         raise RequestError("a cluster runs Prefect tasks, so it needs the flow", advice=advice)
-    with Job(recipe, progress) as job:
+    with Job(recipe, progress, state=state) as job:
         source = fetch(job)
         return publish(job, verify(job, shard(job, source, remap(job, source))))
 
 
 def fetch(job: Job) -> Source:
     with job.stage("fetch"):
-        folder, name = locate_source(job.recipe)
-        job.callback(folder.close)
-        source = read_source(folder, name, job.recipe, functools.partial(is_published, job.recipe))
+        if job.state is None:
+            folder, name = locate_source(job.recipe)
+            job.callback(folder.close)
+            source = read_source(folder, name, job.recipe, functools.partial(is_published, job.recipe))
+        else:
+            from shardflow.source.state_dicts import read_state_dict  # it imports torch
+
+            source = read_state_dict(job.state, job.recipe)
         return with_inputs(source, job.recipe, job.callback)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -334,22 +333,3 @@ def _footprint(node: Node) -> int:
         case WeightedSum() | ByBlocks():
             return 2 * sum(inner) if node.dtype.quantised else sum(inner)
     return 0
-
-
-def flat_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
-    """Boxes that cover the row-major elements [start, stop), in order: at most two per axis."""
-    if start >= stop:
-        return []
-    if not shape:
-        return [()]
-    inner = shape[1:]
-    stride = math.prod(inner)
-
-    def within(row: int, begin: int, end: int) -> list[Box]:
-        return [((row, row + 1), *box) for box in flat_boxes(inner, begin - row * stride, end - row * stride)]
-
-    first, last = -(-start // stride), stop // stride
-    if first > last:
-        return within(last, start, stop)
-    rows = [((first, last), *whole(inner))] if first < last else []
-    return [*within(first - 1, start, first * stride), *rows, *within(last, last * stride, stop)]

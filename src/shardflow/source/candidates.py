@@ -10,6 +10,7 @@ from shardflow.errors import RequestError
 from shardflow.formats.dcp_reader import METADATA, RANK_METADATA
 from shardflow.layouts import NAMINGS, RANK_PATTERNS, SETTINGS_FILES
 from shardflow.layouts.names import DCP_SHARD, INDEX_SUFFIX, PART, WORLD_RANK
+from shardflow.source.zero_files import are_zero_files, is_zero_file
 
 _WEIGHTS = re.compile(r".+\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?")
 RANK_STATE = re.compile(r"(?P<name>.+)_(optim|scheduler)_mp_(?P<rank>[0-9]{1,6})\.pt")
@@ -23,7 +24,7 @@ TRANSFORMERS_ORDER = [
 ]
 
 
-Kind = Literal["files", "dtensors", "dcp", "shards"]
+Kind = Literal["files", "dtensors", "dcp", "shards", "zero"]
 """`shards` are the safetensors that DCP saves rank by rank."""
 
 
@@ -33,7 +34,7 @@ class Candidate:
 
     name: str
     label: str
-    """What a user would point at: the file, the index, or the first rank."""
+    """What a user would point at: the file, the index, or the first rank. Empty for its folder."""
     members: dict[int, str] = field(default_factory=dict)
     """Files by rank, or by part."""
     kind: Kind = "files"
@@ -61,10 +62,15 @@ def stem(file: str) -> str:
     return re.sub(r"\.[A-Za-z][A-Za-z0-9]*$", "", file.removesuffix(INDEX_SUFFIX)).lstrip(".") or "model"
 
 
-def candidates(files: Iterable[str], shards: bool = True) -> list[Candidate]:
-    """Without `shards`, files that are named like DCP's safetensors are ordinary parts."""
+def candidates(files: Iterable[str], shards: bool = True, zero: bool = True) -> list[Candidate]:
+    """Without `shards`, files that are named like DCP's safetensors are ordinary parts. Without `zero`, each
+    of DeepSpeed's stands alone."""
     found: dict[object, Candidate] = {}
-    for file in sorted(files):
+    files = sorted(files)
+    if zero and are_zero_files(files):
+        found["zero"] = Candidate("model", "", dict(enumerate(filter(is_zero_file, files))), kind="zero")
+        files = [file for file in files if not is_zero_file(file)]
+    for file in files:
         if file == METADATA or RANK_METADATA.fullmatch(file) or file.endswith(".distcp"):
             members = found.setdefault(METADATA, Candidate("model", METADATA, kind="dcp")).members
             members[len(members)] = file

@@ -23,7 +23,6 @@ from shardflow.source.candidates import (
 from shardflow.source.file_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.source.nesting import is_rank_file
 from shardflow.source.pipeline_stages import hides_stages
-from shardflow.source.trainer_folders import ZERO_3_FILE, ZERO_ADVICE
 from shardflow.storage.folder import Folder, is_hidden, is_plain_name
 from shardflow.wording import count, number_ranges, some, suggestion
 
@@ -69,10 +68,10 @@ def discover(
 ) -> Found:
     """`target` is the name that the user gave in the folder, if any. A stated `tp` asks for the ranks.
     `world_of` tells how many ranks the DTensors in a file were spread over, or 0."""
-    everything = candidates(files)
+    everything = candidates(files, zero=target is None)
     if not any(c.label in TRANSFORMERS_ORDER for c in everything) or target is not None:
         if any(c.kind == "shards" and holds_whole_tensors(c.label) for c in everything):
-            everything = candidates(files, shards=False)
+            everything = candidates(files, shards=False, zero=target is None)
         if target is not None or all(c.kind == "files" for c in everything):
             everything = _with_shards_grouped(everything, files, target, world_of)
     chosen = _choose(folder, everything) if target is None else _named(folder, files, everything, target)
@@ -138,6 +137,8 @@ def _with_shards_grouped(
 def _chunks(folder: Folder, chosen: Candidate, ignored: tuple[str, ...]) -> Found:
     if chosen.kind == "dcp":
         return Found(chosen.name, [_dcp_metadata(folder.url, chosen.files())], kind="dcp", ignored=ignored)
+    if chosen.kind == "zero":
+        return Found(chosen.name, [chosen.files()], kind="zero", ignored=ignored, nameless=True)
     numbers = sorted(chosen.members)
     if chosen.stated_count or numbers != list(range(1, len(numbers) + 1)):  # some scripts count from 1
         check_ranks(folder.url_of(chosen.name), numbers, chosen.stated_count or numbers[-1] + 1)
@@ -192,12 +193,13 @@ def _choose(folder: Folder, everything: list[Candidate]) -> Candidate:
         if inner := sorted(name for name in folder.children() if not is_hidden(name)):
             advice += f" Or name a folder in it: {some(inner)}."
         raise RequestError(f"{folder.url} holds no checkpoint", advice=advice)
-    if len(distinct) > 1 and any(ZERO_3_FILE.fullmatch(candidate.label) for candidate in distinct):
-        raise RequestError(
-            f"{folder.url} was saved by DeepSpeed ZeRO-3, which is not read", advice=ZERO_ADVICE
-        )
     if len(distinct) > 1:
-        names = [c.label + (f" ({count(len(c.members), 'rank')})" if c.sharded else "") for c in distinct]
+        names = [
+            c.files()[0]
+            if c.kind == "zero"
+            else c.label + (f" ({count(len(c.members), 'rank')})" if c.sharded else "")
+            for c in distinct
+        ]
         raise RequestError(
             f"{folder.url} holds {len(distinct)} checkpoints", names, "Name one of these files."
         )

@@ -1,4 +1,4 @@
-"""Per-rank files of DTensors, as verl and FSDP2 scripts save them, put together as one index."""
+"""Per-rank files of DTensors or ShardedTensors, as verl and FSDP save them, put together as one index."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import replace
 from shardflow.index.boxes import Box, Shape, extent, is_possible, whole
 from shardflow.index.chunks import Chunk, Chunked, coverage_fault
 from shardflow.index.entries import (
+    NO_SHARD,
     Entry,
     Index,
     Path,
@@ -67,7 +68,7 @@ def _joined(entries: list[Entry], tied: dict[object, Chunked]) -> Entry:
             entries[0].kind, unfold=lambda: agreed([dict(unfolded({(): entry})) for entry in entries])
         )
     shards = []
-    for entry in entries:
+    for entry in [each for each in entries if each != NO_SHARD] or entries:
         if isinstance(entry, Stored):
             entry = Shard(entry, entry.shape, whole(entry.shape), 1)
         if not isinstance(entry, Shard):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from shardflow.errors import RequestError, ShardflowError
-from shardflow.formats import DCP, dcp_reader
+from shardflow.formats import DCP, TORCH, dcp_reader
 from shardflow.formats.metadata import NO_METADATA, Metadata, combined
 from shardflow.index.entries import Index
 from shardflow.layouts import SETTINGS_FILES
@@ -13,7 +13,7 @@ from shardflow.layouts.layout import Layout
 from shardflow.models.lora import LoraSettings
 from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.schema.recipe import Recipe
-from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files
+from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files, stem
 from shardflow.source.discovery import Found, discover
 from shardflow.source.expert_ranks import are_expert_ranks, join_ranks
 from shardflow.source.file_names import is_state_file
@@ -22,7 +22,14 @@ from shardflow.source.late_files import late_file_warnings
 from shardflow.source.layout_files import stated_layout
 from shardflow.source.libraries import ADAPTER_CONFIG, PEFT
 from shardflow.source.model_code import without_private_code
-from shardflow.source.nesting import is_pointer, pointed_folder, rank_files, without_rank_folder
+from shardflow.source.nesting import (
+    around_zero_step,
+    is_pointer,
+    pointed_folder,
+    rank_files,
+    without_rank_folder,
+    zero_step,
+)
 from shardflow.source.pipeline_stages import check_stated_tp, count_stages, virtual_stages
 from shardflow.source.probing import list_or_probe
 from shardflow.source.sidecars import (
@@ -34,8 +41,10 @@ from shardflow.source.sidecars import (
     sidecar_folder,
 )
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
+from shardflow.source.zero import read_zero
+from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files, universal_files
 from shardflow.storage.folder import File, Folder, Stat, is_hidden
-from shardflow.storage.locate import locate
+from shardflow.storage.locate import locate, locate_folder
 from shardflow.storage.urls import scheme
 from shardflow.wording import is_text, some
 
@@ -146,7 +155,10 @@ class Source:
 
 
 def locate_source(recipe: Recipe) -> tuple[Folder, str | None]:
-    return locate(without_rank_folder(recipe.source), recipe.source_option)
+    folder, target = locate(without_rank_folder(recipe.source), recipe.source_option)
+    if target is None and (around := around_zero_step(recipe.source, folder)):
+        return locate_folder(around[0], recipe.source_option), around[1]
+    return folder, target
 
 
 @dataclass(frozen=True)
@@ -180,7 +192,7 @@ def _by_manifest(folder: Folder, listing: dict[str, Stat], name: str) -> _Scope:
 
 def _inside(folder: Folder, listing: dict[str, Stat], inner: str, pointer: str = "") -> _Scope:
     inside = (home := folder.child(inner)).files()
-    inside |= {} if candidates(inside) else rank_files(home)
+    inside |= universal_files(home, inside) if candidates(inside) else rank_files(home)
     listing = listing | {f"{inner}/{name}": stat for name, stat in inside.items()}
     return _Scope(listing, list(inside), None, f"{inner}/", pointer)
 
@@ -190,11 +202,11 @@ def _scope(folder: Folder, target: str | None) -> _Scope:
     if target is not None and target in listing and target.endswith(SUFFIX):
         return _by_manifest(folder, listing, target)
     own = list(listing) if target else _without_companions(folder, list(listing))
-    if pointed := pointed_folder(folder, own, target):
+    if pointed := pointed_folder(folder, own, target) or zero_step(folder, own, target):
         pointer, inner = pointed
         return _inside(folder, listing, inner, pointer)
-    ranks = {} if target or candidates(own) else rank_files(folder)
-    return _Scope(listing | ranks, [*own, *ranks], target)
+    nested = {} if target else universal_files(folder, own) if candidates(own) else rank_files(folder)
+    return _Scope(listing | nested, [*own, *nested], target)
 
 
 def read_source(
@@ -205,6 +217,12 @@ def read_source(
 ) -> Source:
     """`is_published` tells whether this request has a release of a file that was taken for the model."""
     scope = _scope(folder, target)
+    if _is_universal(scope) and is_published(
+        home := scope.home(folder), Candidate(stem(MODEL_FILE), MODEL_FILE)
+    ):
+        source = _read_scope(home, _Scope(own_files := home.files(), list(own_files), None), recipe)
+        warning = f"the release holds the weights of {MODEL_FILE}. --overwrite publishes the float32 masters"
+        return replace(source, warnings=(*source.warnings, warning))
     if target or scope.inner:
         return _read_scope(folder, scope, recipe)
     own = candidates(scope.own)
@@ -221,6 +239,11 @@ def read_source(
     return replace(source, warnings=(*source.warnings, warning))
 
 
+def _is_universal(scope: _Scope) -> bool:
+    """Of stage 1 or 2, whose model file has weights too."""
+    return MODEL_FILE in scope.own and any(name.startswith(f"{UNIVERSAL_FOLDER}/") for name in scope.own)
+
+
 def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
     headers = Headers(folder, scope.listing)
     found = _discover(scope, headers, recipe.source_tp)
@@ -231,7 +254,7 @@ def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
         source = replace(source, warnings=(*source.warnings, *warnings))
     source = _with_checksums(source, headers, found)
     source = _with_neighbours(source, folder, scope, found, bool(recipe.adapter))
-    source = _with_description(source, scope, headers, found, recipe)
+    source = _with_surroundings(source, scope, headers, found, recipe)
     own = [*(file.name for file in source.files), found.beside, manifest_name, scope.named_by]
     return replace(source, addresses={*source.addresses, *map(folder.address_of, filter(None, own))})
 
@@ -261,6 +284,10 @@ def _read_weights(scope: _Scope, headers: Headers, found: Found, manifest: Manif
         container, ranks, is_certain, metadata = DCP, [index], True, NO_METADATA
         warnings = late_file_warnings(scope.listing, names, [file.name for file in data])
         names = [*(file.name for file in data), *names]
+    elif found.kind == "zero":
+        own = sort_files(scope.home(folder), [name.removeprefix(scope.inner) for name in names])
+        index = read_zero(url, own, headers, scope.inner)
+        container, ranks, is_certain, metadata, warnings = TORCH, [index], True, NO_METADATA, []
     else:
         ranks, is_certain = read_ranks(url, found, manifest, headers)
         container, warnings = headers.read(names[0])[0], []
@@ -322,7 +349,7 @@ def _has_an_adapter(files: list[str], ignored: list[str]) -> bool:
     return ADAPTER_CONFIG in files and any(PEFT.finds(name) for name in ignored)
 
 
-def _with_description(
+def _with_surroundings(
     source: Source, scope: _Scope, headers: Headers, found: Found, recipe: Recipe
 ) -> Source:
     folder, files = headers.folder, list(scope.listing)
@@ -332,15 +359,17 @@ def _with_description(
         scope.target is not None and source.manifest is None and found.kind == "files" and not source.numbered
     )
     around = Surroundings(*sidecar_folder(folder, files, found.kind != "files"), is_named)
-    description = without_private_code(
-        describe(around.folder, around.files, settings_files, recipe, is_named)
-    )
+    description = describe(around.folder, around.files, settings_files, recipe, is_named)
     addresses = set(map(folder.address_of, [*paths.values(), *filter(is_sidecar, files)]))
+    return with_description(replace(source, addresses=addresses, surroundings=around), description, recipe)
+
+
+def with_description(source: Source, description: Description, recipe: Recipe) -> Source:
+    description = without_private_code(description)
     return replace(
         source,
-        addresses=addresses | {sidecar.address for sidecar in description.sidecars.values()},
+        addresses={*source.addresses, *(sidecar.address for sidecar in description.sidecars.values())},
         description=description,
-        surroundings=around,
         warnings=(*source.warnings, *description.warnings),
         stated_source=stated_layout(recipe.source_layout, recipe, description.config),
         stated_target=stated_layout(recipe.layout, recipe, description.config),

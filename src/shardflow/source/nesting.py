@@ -4,10 +4,14 @@ import re
 
 from shardflow.errors import RequestError
 from shardflow.layouts import NAMINGS
-from shardflow.source.candidates import TRANSFORMERS_ORDER, candidates
+from shardflow.source.candidates import TRANSFORMERS_ORDER, candidates, is_trainer_state
+from shardflow.source.sidecars import CONFIG
+from shardflow.source.zero_files import POINTERS, are_zero_files, is_zero_file, universal_files
 from shardflow.storage.aliases import resolve
-from shardflow.storage.folder import Folder, Stat, is_hidden
+from shardflow.storage.folder import Folder, Stat, is_hidden, is_plain_name
 from shardflow.wording import some
+
+_ZERO_STEP = re.compile(r"global_step[0-9]+\w*")
 
 
 def without_rank_folder(url: str) -> str:
@@ -26,7 +30,7 @@ def is_pointer(name: str) -> bool:
 
 def _pointer_text(folder: Folder, name: str) -> str:
     def read() -> str:
-        return folder.open(name).read(0, 64).decode("utf-8-sig", "replace").strip()
+        return folder.open(name).read(0, 256).decode("utf-8-sig", "replace").strip()
 
     return resolve(folder.url_of(name), read)
 
@@ -52,6 +56,31 @@ def pointed_folder(folder: Folder, files: list[str], target: str | None) -> tupl
             inside = sorted(name for name in folder.children() if not is_hidden(name))
             raise RequestError(f"{url} {fault}", advice=f"Name a folder: {some(inside)}." if inside else "")
     return None
+
+
+def zero_step(folder: Folder, files: list[str], target: str | None) -> tuple[str, str] | None:
+    """In the folder of a DeepSpeed run: the pointer, if one was followed, and the folder of the step."""
+    pointers = [name for name in POINTERS if name in files and target in (None, name)]
+    if target is None and not all(is_trainer_state(candidate.label) for candidate in candidates(files)):
+        return None
+    if pointers:
+        pointer, inner = pointers[0], _pointer_text(folder, pointers[0])
+    elif target and target not in files and _ZERO_STEP.fullmatch(target):
+        pointer, inner = "", target
+    else:
+        return None
+    is_there = is_plain_name(inner) and inner in folder.children()
+    return (pointer, inner) if is_there and any(map(is_zero_file, folder.child(inner).files())) else None
+
+
+def around_zero_step(url: str, folder: Folder) -> tuple[str, str] | None:
+    """For the folder of a step: the run's, in which its config lies, and its own name."""
+    around, _, name = url.rstrip("/").rpartition("/")
+    if not _ZERO_STEP.fullmatch(name):
+        return None
+    files = [*(own := folder.files()), *universal_files(folder, own)]
+    is_alone = are_zero_files(files) and CONFIG not in files and len(candidates(files)) == 1
+    return (around or ("/" if url.startswith("/") else "."), name) if is_alone else None
 
 
 def is_release_folder(name: str) -> bool:

@@ -41,7 +41,7 @@ _CREDENTIAL_NAME = (
 )
 _FILES = {
     Withheld.CREDENTIAL: _CREDENTIAL_NAME,
-    Withheld.STATE: r"trainer_state\.json|latest|zero_to_fp32\.py|optim(izer)?\..*"
+    Withheld.STATE: r"trainer_state\.json|latest(_universal)?|zero_to_fp32\.py|optim(izer)?\..*"
     r"|.*\.(pkl|pickle|joblib|dill|pyc)",
     Withheld.WEIGHTS: r".*\.(safetensors|pt|pth|bin|ckpt|h5|keras|msgpack|onnx|onnx_data|ot|gguf"
     r"|ggml|tflite|pb|npz|mlmodel|nemo|distcp|jit|engine|pte|zip|tar|tgz|7z)(\..*)?",

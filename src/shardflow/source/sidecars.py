@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +17,7 @@ from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.schema.recipe import Recipe
 from shardflow.storage.folder import File, Folder
-from shardflow.storage.locate import Options, locate, options_for
+from shardflow.storage.locate import Options, locate, locate_folder, options_for
 from shardflow.storage.urls import public_url
 from shardflow.wording import either, some, suggestion
 
@@ -127,6 +128,11 @@ def describe(
         is_embedder=MODULES in (*files, *unpublished),
         quantiser_file=next(own_files, None),
     )
+
+
+def describe_alone(recipe: Recipe) -> Description:
+    """Of weights that lie in no folder."""
+    return describe(locate_folder(os.curdir, None), [], {}, recipe, is_lone=True)
 
 
 def with_config(description: Description, config: Config) -> Description:

@@ -9,10 +9,6 @@ from shardflow.wording import some
 
 MODEL_FOLDER = "model"
 """Where Cosmos-Predict2.5 and other trainers put the weights, beside optim/ and scheduler/."""
-ZERO_3_FILE = re.compile(r"zero_pp_rank_[0-9]+_mp_rank_[0-9]+_model_states\.pt")
-ZERO_ADVICE = (
-    "The values lie in the optimizer's files. Run DeepSpeed's zero_to_fp32.py, and convert what it writes."
-)
 _FSDP_FOLDER = re.compile(r"pytorch_model_fsdp_[0-9]+")
 """Where accelerate, and so transformers' Trainer, puts the DCP of each model."""
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from shardflow.errors import RequestError
 from shardflow.formats.blueprint import Blueprint, Payload
-from shardflow.index.boxes import Box, extent, nbytes
-from shardflow.planning.lazy import crop, flat_boxes
+from shardflow.index.boxes import Box, extent, flat_boxes, nbytes
+from shardflow.planning.lazy import crop
 from shardflow.planning.plan import WeightFile
 from shardflow.planning.planner import OutputTensor
 from shardflow.planning.tiling import tiled

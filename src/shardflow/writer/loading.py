@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from shardflow.planning.lazy import Node, as_stored, crop, expansion, flat_boxes
+from shardflow.index.boxes import flat_boxes
+from shardflow.planning.lazy import Node, as_stored, crop, expansion
 from shardflow.planning.tiling import tiled
 from shardflow.runtime.budget import Reads, for_reading
 from shardflow.runtime.on_torch import TorchBackend

@@ -192,7 +192,10 @@ class Backlog:
             return read_manifest(folder, name)
 
     def _conflict(self, checkpoint: Checkpoint, release: Manifest) -> str | None:
-        if not all(_unchanged(file, checkpoint.files.get(file.name)) for file in release.source.files):
+        # DeepSpeed's files are recorded as seen from the folder of their run.
+        step = posixpath.basename(self.source.url_of(checkpoint.folder).rstrip("/"))
+        files = {f"{step}/{name}": stat for name, stat in checkpoint.files.items()} | checkpoint.files
+        if not all(_unchanged(file, files.get(file.name)) for file in release.source.files):
             return "it has changed since it was published"
         if changed := changed_options(self._request.recipe, release):
             return f"it was published with another {' and '.join(changed)}"

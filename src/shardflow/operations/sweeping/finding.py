@@ -12,16 +12,24 @@ from shardflow.formats.dcp_reader import METADATA
 from shardflow.index.key_names import is_training_state, matches
 from shardflow.operations.sweeping.steps import Position, position
 from shardflow.schema.manifest import SUFFIX, manifest_names
-from shardflow.source.candidates import Candidate, candidates, is_trainer_state, one_form_each
+from shardflow.source.candidates import (
+    TRANSFORMERS_ORDER,
+    Candidate,
+    candidates,
+    is_trainer_state,
+    one_form_each,
+)
 from shardflow.source.file_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.source.nesting import is_pointer, is_rank_file, is_rank_folder, is_release_folder
 from shardflow.source.sidecars import MODULES, is_sidecar
+from shardflow.source.zero_files import UNIVERSAL_FOLDER, is_zero_file
 from shardflow.storage.folder import Stat, Tree
 from shardflow.tokenizer.archives import is_tokenizer
 from shardflow.wording import is_text
 
 _TEMPORARY = re.compile(r"(?i)[._]?te?mp|tmp[-_.].*|.*[-_.](tmp|temp|partial|unfinished)")
 _STATE_FOLDERS = ("trainer", "dataloader")
+_UNIVERSAL = re.compile(rf"(?:(.*)/)?({UNIVERSAL_FOLDER}(?:/[^/]+)?)", re.S)
 _ALIAS = re.compile(r"(?i)(.*[-_])?(last|latest|best)([-_].*)?")
 
 
@@ -78,6 +86,8 @@ def find_checkpoints(tree: Tree, root_has_step: bool) -> SearchResult:
                 search.passed_over[path] = why
             elif _is_a_module(folder, folders):
                 search.passed_over[path] = "a module of the model around it, with which it is published"
+            elif candidate.kind == "zero" and _is_in_a_model(folder, folders):
+                search.passed_over[path] = "the training state of the model around it"
             elif twins[candidate.name] > 1:
                 search.problems[path] = (
                     f"another checkpoint beside it would also be published as {candidate.name}"
@@ -92,7 +102,8 @@ def find_checkpoints(tree: Tree, root_has_step: bool) -> SearchResult:
 
 
 def _with_rank_folders(tree: Tree) -> dict[str, dict[str, Stat]]:
-    """Ranks that have a folder each count as files of the folder around them."""
+    """Ranks that have a folder each count as files of the folder around them, and so do the parameters of a
+    Universal Checkpoint."""
     folders: dict[str, dict[str, Stat]] = defaultdict(dict)
     for path, files in tree.folders.items():
         parent, name = posixpath.split(path)
@@ -100,6 +111,10 @@ def _with_rank_folders(tree: Tree) -> dict[str, dict[str, Stat]]:
             folders[parent] |= {
                 at: stat for file, stat in files.items() if is_rank_file(at := f"{name}/{file}")
             }
+        elif (step := _UNIVERSAL.fullmatch(path)) and any(
+            map(is_zero_file, tree.folders.get(step[1] or "", ()))
+        ):
+            folders[step[1] or ""] |= {f"{step[2]}/{file}": stat for file, stat in files.items()}
         else:
             folders[path] |= files
     return folders
@@ -127,6 +142,13 @@ def _is_a_module(folder: str, folders: dict[str, dict[str, Stat]]) -> bool:
     parent, name = posixpath.split(folder)
     around = folders.get(parent, {})
     return bool(re.fullmatch(r"[0-9]+_\w+", name)) and MODULES in around and _has_weights(around)
+
+
+def _is_in_a_model(folder: str, folders: dict[str, dict[str, Stat]]) -> bool:
+    """transformers' Trainer saves the weights beside DeepSpeed's folder, unless ZeRO-3 keeps them apart."""
+    parent = posixpath.dirname(folder)
+    is_of_one_step = bool(folder) and _has_step(f"{parent}/model")
+    return is_of_one_step and not folders.get(parent, {}).keys().isdisjoint(TRANSFORMERS_ORDER)
 
 
 def _has_weights(files: dict[str, Stat]) -> bool:
