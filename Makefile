@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CONSUMERS := $(basename $(notdir $(wildcard tests/consumers/environments/*.txt)))
 
-BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service formulas perplexity)
+BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service formulas perplexity zero)
 GPU_VENV ?= .venv-gpu
 
 .PHONY: demo serve test test-consumers test-types test-families test-gpu lint options-page bench $(BENCHMARKS) bench-gpu install
@@ -43,6 +43,7 @@ $(BENCHMARKS): bench-%: install
 
 bench-s3 bench-load: $(VENV)/.rivals
 bench-formulas: .rivals/llmcompressor/.installed .rivals/mergekit/.installed
+bench-zero: .consumers/deepspeed/.installed
 
 test-gpu: $(GPU_VENV)/.installed
 	TEST_DEVICE=$(or $(DEVICE),cuda) $(GPU_VENV)/bin/python -m pytest --noconftest tests/gpu $(ARGS)

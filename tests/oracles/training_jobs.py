@@ -1,9 +1,10 @@
-"""Real four-process gloo jobs: one saves as trainers do, and one loads what shardflow wrote.
+"""Real four-process gloo jobs: one saves as trainers do, one loads what shardflow wrote, and one resumes.
 
-Usage: python -m tests.oracles.training_jobs save|load FOLDER
+Usage: python -m tests.oracles.training_jobs save|load|resume FOLDER
 """
 
 import copy
+import functools
 import json
 import sys
 import warnings
@@ -21,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardflow
 from tests.checkpoints import distinct
+from tests.oracles import resuming
 
 WORLD = 4
 MESHES = {
@@ -213,6 +215,43 @@ def load(rank, root):
                 torch.save(whole, root / f"{folder.name} at {name}.pt")
 
 
+def resume(rank, root):
+    """FSDP2 trains on four ranks, and saves as verl does. Rank 0 converts that, and another mesh goes on."""
+    for name, mesh in (("llama_tied", "fsdp2-tp2"), ("qwen3_moe", "hsdp")):
+        run, release = root / name, root / f"{name}-release"
+        save = functools.partial(save_optimizer_like_verl, run, rank)
+        weights = {
+            "expected": resuming.train_with_torch(
+                parallelised(resuming.model_of(name), "fsdp4"), save, groups=1
+            )
+        }
+        dist.barrier()
+        if rank == 0:
+            shardflow.convert(run, release, training_state=True, format="dcp", **MESHES[mesh])
+        dist.barrier()
+        model = parallelised(resuming.model_of(name, trained=False), mesh)
+        weights["found"] = resuming.resume_with_torch(model, release, groups=1)
+        whole = {
+            side: {key: each.full_tensor() for key, each in own.items()} for side, own in weights.items()
+        }
+        if rank == 0:
+            torch.save(whole, root / f"{name}.pt")
+
+
+def save_optimizer_like_verl(folder, rank, model, optimizer, scheduler):
+    """With the optimizer's raw state, which has numbers for names."""
+    folder.mkdir(exist_ok=True)
+    extra = {"lr_scheduler": scheduler.state_dict(), "rng": {"cpu": torch.get_rng_state()}}
+    for kind, state in (
+        ("model", model.state_dict()),
+        ("optim", optimizer.state_dict()),
+        ("extra_state", extra),
+    ):
+        torch.save(state, folder / f"{kind}_world_size_{WORLD}_rank_{rank}.pt")
+    if rank == 0:
+        model.config.save_pretrained(folder / "huggingface")
+
+
 def _run(rank, job, root):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -223,8 +262,8 @@ def _run(rank, job, root):
 
 
 if __name__ == "__main__":
-    arguments = ({"save": save, "load": load}[sys.argv[1]], Path(sys.argv[2]))
+    arguments = ({"save": save, "load": load, "resume": resume}[sys.argv[1]], Path(sys.argv[2]))
     torch.set_num_threads(1)
-    for name in ("LlamaForCausalLM", "LlavaForConditionalGeneration"):  # imported once, before the fork
-        getattr(transformers, name)
+    for name in ("LlamaForCausalLM", "LlavaForConditionalGeneration", "Qwen3MoeForCausalLM"):
+        getattr(transformers, name)  # imported once, before the fork
     torch.multiprocessing.start_processes(_run, arguments, WORLD, start_method="fork")

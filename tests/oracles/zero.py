@@ -17,6 +17,7 @@ VARIANTS = {
     "stage3": {"stage": 3, "universal": True, "config": _BF16, **_ALL},
     "stage2-plain": {"stage": 2, "universal": True},
     "stage3-plain": {"stage": 3, "universal": True},
+    "experts": {"stage": 3, "experts": True, "tied": True},
     "round-robin": {"stage": 2, "zero": {"round_robin_gradients": True}},
     "elastic": {"stage": 2, "zero": {"elastic_checkpoint": True}},
     "aligned": {"stage": 2, "zero": {"parameter_alignment": True}},

@@ -42,7 +42,9 @@ SAFETENSORS = FileFormat(
     "safetensors", safetensors.objection, ".safetensors", safetensors.blueprint, has_parts=True
 )
 DCP = Format("dcp", dcp_writer.objection)
-FORMATS = {container.name: container for container in (TORCH, SAFETENSORS, DCP)}
+DEEPSPEED = Format("deepspeed", torch_writer.objection)
+"""A Universal Checkpoint: torch.save files for each parameter of an optimizer."""
+FORMATS = {container.name: container for container in (TORCH, SAFETENSORS, DCP, DEEPSPEED)}
 
 _READERS = [(TORCH, torch_reader), (SAFETENSORS, safetensors), (TORCH, torch_legacy)]
 _PACKERS = {

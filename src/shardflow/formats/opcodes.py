@@ -5,7 +5,7 @@ The pickle module can only name classes that it can import, and planning imports
 
 import pickle
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 
 def document(content: bytes) -> bytes:
@@ -28,9 +28,15 @@ def integer(number: int) -> bytes:
     return pickle.LONG1 + b"\x08" + number.to_bytes(8, "little", signed=True)
 
 
-def plain(value: object) -> bytes:
-    """None, numbers and text, and lists and dicts of them."""
+class Size(tuple[int, ...]):
+    """It becomes a torch.Size."""
+
+
+def plain(value: object, other: Callable[[object], bytes] = lambda value: pickle.NONE) -> bytes:
+    """None, numbers and text, and lists, tuples and dicts of them. `other` spells out all else."""
     match value:
+        case None:
+            return pickle.NONE
         case bool():
             return pickle.NEWTRUE if value else pickle.NEWFALSE
         case str():
@@ -39,11 +45,13 @@ def plain(value: object) -> bytes:
             return integer(value)
         case float():
             return pickle.BINFLOAT + struct.pack(">d", value)
-        case list():
-            return list_of(map(plain, value))
+        case Size():
+            return call(name("torch", "Size"), tuple_of(map(integer, value)))
+        case list() | tuple():
+            return (list_of if isinstance(value, list) else tuple_of)(plain(each, other) for each in value)
         case dict():
-            return dict_of((text(key), plain(item)) for key, item in value.items())
-    return pickle.NONE
+            return dict_of((plain(key), plain(each, other)) for key, each in value.items())
+    return other(value)
 
 
 def tuple_of(items: Iterable[bytes]) -> bytes:

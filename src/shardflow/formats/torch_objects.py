@@ -98,7 +98,7 @@ def flatten(root: object) -> tuple[dict[Path, Leaf], Metadata]:
                     f"tensors inside a pickled {_kind(value)}; save a plain state_dict() instead"
                 )
             else:
-                leaf = _value(value)
+                leaf = value_of(value)
         if not path:
             kind = "tensor" if isinstance(leaf, View | LocalView) else _kind(value)
             raise RequestError(f"it holds a bare {kind}, not a state dict")
@@ -113,19 +113,13 @@ def flatten(root: object) -> tuple[dict[Path, Leaf], Metadata]:
 
 def _module_facts(path: Path, modules: Iterable[tuple[Any, Any]]) -> Metadata:
     """Only plain values are taken, since anything else would have to be pickled again."""
-
-    def is_plain(value: object) -> bool:
-        if isinstance(value, str):
-            return is_text(value)
-        return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
-
     found, lost = {}, []
     for name, stated in modules:
         facts = list(itertools.islice(_items(stated) or (), _MOST_FACTS + 1))
         names_are_text = all(
             isinstance(key, str) and is_text(key) for key in (name, *(key for key, _ in facts))
         )
-        if names_are_text and len(facts) <= _MOST_FACTS and all(is_plain(value) for _, value in facts):
+        if names_are_text and len(facts) <= _MOST_FACTS and all(_is_plain(value) for _, value in facts):
             found[*path, name] = dict(facts)
         else:
             lost.append(f"the _metadata of {_name(name)!a}, which holds more than plain values")
@@ -160,20 +154,48 @@ def unfold(root: object) -> Index:
         if len(path) > MAX_DEPTH or len(stack) > MAX_KEYS:
             break
         if (items := _items(value)) is None:
-            entries[path] = _value(value)
+            entries[path] = value_of(value)
         else:
             stack += reversed([((*path, _name(key)), item) for key, item in items])
     return {(): Value(_kind(root))}
 
 
-def _value(value: object) -> Value:
+def value_of(value: object) -> Value:
     if isinstance(value, bool | int | float | str):
         return Value(_kind(value), value)
     if origin_of(value) in _NAMESPACES:
         return Value(_kind(value), fields=functools.partial(unfold, attributes(value)))
     if origin_of(value) == "torch.Size" and (shape := counts(value)) is not None:
         return Value(_kind(value), fields=functools.partial(unfold, shape))
-    return Value(_kind(value), unfold=None if _items(value) is None else functools.partial(unfold, value))
+    if _items(value) is None:
+        return Value(_kind(value))
+    return Value(
+        _kind(value), unfold=functools.partial(unfold, value), literal=functools.partial(_literal, value)
+    )
+
+
+def _literal(root: object) -> object:
+    visited = itertools.count()
+
+    def copy(value: object, depth: int) -> object:
+        if depth > MAX_DEPTH or next(visited) > MAX_KEYS:
+            raise ValueError(f"more than {MAX_DEPTH} levels or {MAX_KEYS:,} entries")
+        if _is_plain(value):
+            return value
+        if isinstance(value, list | tuple):
+            return type(value)(copy(each, depth + 1) for each in value)
+        pairs = _items(value)
+        if pairs is None or not all(_is_plain(key) for key, _ in pairs):
+            raise ValueError(f"a {_kind(value)}")
+        return {key: copy(each, depth + 1) for key, each in pairs}
+
+    return copy(root, 0)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, str):
+        return is_text(value)
+    return value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
 
 
 def _name(key: object) -> str:

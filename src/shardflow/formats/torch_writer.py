@@ -5,6 +5,8 @@
 
 import math
 import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from shardflow.formats import opcodes as op
 from shardflow.formats.blueprint import Blueprint, Contents, Payload
@@ -12,6 +14,13 @@ from shardflow.formats.metadata import Metadata
 from shardflow.formats.zip_writer import archive
 from shardflow.index.boxes import Shape, row_major
 from shardflow.index.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Held:
+    """The place of a tensor among plain values."""
+
+    key: str
 
 
 def objection(key: str, dtype: DType, shape: Shape) -> str | None:
@@ -45,7 +54,29 @@ def bare_tensor(key: str, dtype: DType, shape: Shape) -> Blueprint:
     return _archive(_tensor("0", dtype, shape), [Payload(key, math.prod(shape) * dtype.size)])
 
 
-def small(value: list[None] | dict[str, object]) -> bytes:
+def nested(value: object, contents: Contents) -> Blueprint:
+    """A file that torch loads as this value, with a tensor for each Held in it."""
+    payloads: list[Payload] = []
+
+    def tensor(held: object) -> bytes:
+        assert isinstance(held, Held)
+        dtype, shape = contents[held.key]
+        payloads.append(Payload(held.key, math.prod(shape) * dtype.size))
+        return _tensor(str(len(payloads) - 1), dtype, shape)
+
+    return _archive(op.plain(value, tensor), payloads)
+
+
+def held_in(value: object) -> Iterator[str]:
+    """The keys of its tensors."""
+    if isinstance(value, Held):
+        yield value.key
+    elif isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from held_in(inner)
+
+
+def small(value: object) -> bytes:
     """A file that torch loads as this value."""
     segments = _archive(op.plain(value), []).segments
     return b"".join(segment for segment in segments if isinstance(segment, bytes))

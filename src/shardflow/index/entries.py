@@ -42,6 +42,8 @@ class Value:
     """Its bytes, where they are an item of their own, as in DCP."""
     fields: Callable[[], Index] | None = field(default=None, compare=False)
     """The attributes of a namespace, such as a trainer's arguments, or the lengths in a torch.Size."""
+    literal: Callable[[], object] | None = field(default=None, compare=False)
+    """A container as Python's own. It raises ValueError, with what is not plain, if anything is not."""
 
     @property
     def plain(self) -> bool:

@@ -38,6 +38,8 @@ class Arrangement:
     rows: tuple[Row, ...]
     weights: dict[str, Weight]
     constants: tuple[Constant, ...] = ()
+    files: Mapping[str, object] = field(default_factory=dict)
+    """Those that are no rank's, such as an optimizer's. Each is a plain value with some keys in it."""
 
     @property
     def tp(self) -> int:

@@ -66,6 +66,8 @@ class Skeleton:
     """By its own keys, where one applies."""
     decoder: str = ""
     """What the keys of its language model begin with."""
+    parameters: Mapping[str, bool] = field(default_factory=dict)
+    """In the order of `named_parameters`, each with whether transformers' Trainer gives it weight decay."""
 
     def has(self, key: str) -> bool:
         return self.own_name(key) in self.shapes

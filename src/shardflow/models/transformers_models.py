@@ -33,6 +33,7 @@ _COUNTS_MODULES = re.compile(r"(^|_)(layers?|depth|experts|blocks)$")
 _KERNEL_LOADERS = ("transformers.integrations.hub_kernels.get_kernel_hub", "kernels.get_kernel")
 _LABELS = ("id2label", "label2id")
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 _building = threading.RLock()
 
 
@@ -205,6 +206,7 @@ def _skeleton(model: Any) -> Skeleton:
         needs_float32=lambda key, dtype: dtype in precise and bool(precise[dtype].search(key)),
         kinds=dict(_kinds(model)),
         decoder=_decoder_prefix(model),
+        parameters=dict(_parameters(model)),
     )
 
     def family(sample: Sample) -> Family:
@@ -227,6 +229,14 @@ def _kinds(model: Any) -> Iterator[tuple[str, Kind]]:
                 yield own, "transposed experts" if getattr(module, "is_transposed", False) else "experts"
             elif parameter.ndim == 2:
                 yield from ((own, kind) for each, kind in by_class.items() if isinstance(module, each))
+
+
+def _parameters(model: Any) -> Iterator[tuple[str, bool]]:
+    norms = (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm))
+    of_norms = {id(parameter) for norm in norms for parameter in norm.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            yield name, id(parameter) not in of_norms and not _NO_DECAY.search(name.lower())
 
 
 def _decoder_prefix(model: Any) -> str:

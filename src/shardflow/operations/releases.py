@@ -12,6 +12,7 @@ from shardflow.layouts.transformers import TRANSFORMERS
 from shardflow.mapping.key_rules import KeptNames
 from shardflow.mapping.mapper import map_unchecked
 from shardflow.mapping.yielding import named_by_rules
+from shardflow.models.configs import parse_json
 from shardflow.pipeline import stages
 from shardflow.pipeline.earlier_releases import KEPT_AT_FIRST
 from shardflow.pipeline.job import Job
@@ -23,6 +24,7 @@ from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Verification
 from shardflow.source.candidates import stem
 from shardflow.source.fetch import Source
+from shardflow.source.sidecars import CONFIG
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate
 from shardflow.wording import count
@@ -108,6 +110,10 @@ def _compare(
         if release.source.quantisation and not (description.config or {}).get("quantization_config"):
             config = {**(description.config or {}), "quantization_config": release.source.quantisation}
             description = replace(description, config=config)
+        if recipe.training_state and description.config is None and CONFIG in folder.files():
+            description = replace(
+                description, config=parse_json(folder.open(CONFIG).read(), folder.url_of(CONFIG))
+            )
         certain = source.count_is_certain or len(source.ranks) == release.source.tp
         source = replace(source, description=description, count_is_certain=certain, stated_target=layout)
         if rules and release.source.layout == release.layout and not source.manifest:

@@ -53,6 +53,8 @@ def changed_options(recipe: Recipe, release: Manifest) -> list[str]:
     by_its_plan = release.family and release.source.layout == HF.name and recipe.tp > 1
     usual = TRANSFORMERS.name if by_its_plan else release.source.layout
     asked = shaping_options(recipe) | ({} if recipe.layout else {"layout": usual})
+    if recipe.training_state and (asked["layout"], made["layout"]) == (HF.name, TRANSFORMERS.name):
+        made["layout"] = HF.name  # a trainer that needs live names got them
     detected = ("format", "name", "source_layout", "source_tp")
     for name in _INPUTS:  # their files tell whether they are the same
         asked[name], made[name] = len(asked[name]), len(made[name])
@@ -91,6 +93,7 @@ def fingerprint(
     }
     facts |= {"companions": {c.name: _version(c.file) for c in plan.companions}} if plan.companions else {}
     inputs = [*(each.files for each in source.averaged), *map(files_of, source.adapters)]
+    inputs += [list(source.training.files)] if source.training else []
     facts |= {"inputs": [list(map(_version, files)) for files in inputs]} if inputs else {}
     facts |= {"quantisation": target.quantisation} if target.quantisation else {}
     if inputs_settings := [each.description.config for each in source.averaged]:

@@ -20,7 +20,7 @@ from shardflow.schema.manifest import (
 )
 from shardflow.schema.recipe import Replicas
 from shardflow.schema.results import Conversion, Streaming
-from shardflow.source.record import input_records, source_record
+from shardflow.source.record import all_inputs, source_record
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.wording import count, some
 
@@ -55,7 +55,7 @@ def manifest(staged: Staged, findings: Findings, store_check: StoreCheck | None)
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=planned.fingerprint,
         source=source_record(planned.source, before.layout, planned.target.quantisation),
-        inputs=input_records(planned.source.averaged, planned.source.adapters),
+        inputs=all_inputs(planned.source),
         recipe=planned.recipe,
         layout=after.layout.name,
         layout_was_named=planned.source.stated_target is not None,
@@ -89,7 +89,7 @@ def conversion(job: Job, verified: Verified) -> Conversion:
     return Conversion(
         status=staged.status,
         source=source_record(planned.source, keymap.source.layout, planned.target.quantisation),
-        inputs=input_records(planned.source.averaged, planned.source.adapters),
+        inputs=all_inputs(planned.source),
         dest=dest.url,
         name=plan.name,
         manifest=dest.url_of(plan.manifest),
@@ -132,6 +132,8 @@ def _value_warnings(findings: Findings, replicas: Replicas) -> Iterator[str]:
 
 def _usage(planned: Planned) -> str:
     dest, target, after = planned.dest, planned.target, planned.target.keymap.target
+    if target.resumption:
+        return target.resumption.usage.format("DIR" if dest.remote and target.format is not DCP else dest.url)
     name, files = planned.plan.name, [file.name for file in planned.plan.weights]
     folder, form, config = "DIR" if dest.remote else dest.url, after.form, target.description.config
     flags = after.layout.resolve(planned.model, form).flags if planned.model else []

@@ -3,16 +3,18 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from shardflow.formats import FileFormat, dcp_writer, torch_writer
+from shardflow.formats import DCP, FileFormat, dcp_writer, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
 from shardflow.formats.dcp_reader import METADATA
 from shardflow.formats.metadata import Metadata
 from shardflow.index.boxes import extent
 from shardflow.index.chunks import Chunked
 from shardflow.index.entries import Path
+from shardflow.index.key_names import lies_in_training_state
 from shardflow.index.tensors import OnDisk
 from shardflow.layouts.names import INDEX_SUFFIX, part_names
 from shardflow.mapping.keymap import Arrangement
@@ -28,6 +30,7 @@ from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.source.headers import PLACEHOLDER_FIELD
 from shardflow.storage.folder import File, WritableFolder
+from shardflow.training.resumption import Resumption
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,19 @@ class Plan:
 def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
     after, planner = target.keymap.target, Planner(target.keymap)
     name = recipe.name or _usual_name(source, after)
+    resumption = target.resumption or Resumption("")
     if isinstance(target.format, FileFormat):
         weights, small = _rank_files(planner, name, after, target.format, target.metadata, recipe)
-    else:
+    elif target.format is DCP:
         # A key that keeps its name keeps its nesting, by which a later run tells weights from training state.
-        paths = {} if recipe.default_remap else {".".join(path): path for path in source.ranks[0]}
+        paths = (
+            resumption.paths if recipe.default_remap else {".".join(path): path for path in source.ranks[0]}
+        )
         weights, small = _chunk_files(planner, after, paths, recipe.mesh)
+    else:
+        weights, small = [], []
+    weights += _nested_files(planner, after)
+    small += [SmallFile(file, "sidecar", data) for file, data in resumption.small_files.items()]
     if after.layout.sidecars:
         dtype = recipe.dtype or _stored_dtype(target)
         files = sidecar_files(target.description, target.consumer_files, dtype)
@@ -131,9 +141,10 @@ def _rank_files(
     is_one_rank = after.tp * after.pp == 1
     indexed = container.has_parts and is_one_rank and not (numbered or naming.has_parts(container.suffix))
     limit = recipe.max_file_size if indexed or naming.has_parts(container.suffix) else math.inf
-    weights = []
+    weights, elsewhere = [], set(torch_writer.held_in(dict(after.files)))
     for stage in range(after.pp):
-        for number, part in enumerate(_divide(planner.stage(stage), limit)):
+        tensors = {name: each for name, each in planner.stage(stage).items() if each.key not in elsewhere}
+        for number, part in enumerate(_divide(tensors, limit)):
             by_shapes: dict[object, tuple[Blueprint, dict[str, OutputTensor]]] = {}
             for r in range(stage * after.tp, (stage + 1) * after.tp):
                 shapes = planner.other_shapes(part, r % after.tp)
@@ -152,7 +163,7 @@ def _rank_files(
 
 
 def _chunk_files(
-    planner: Planner, after: Arrangement, paths: dict[str, Path], mesh: ParallelDims
+    planner: Planner, after: Arrangement, paths: Mapping[str, Path], mesh: ParallelDims
 ) -> tuple[list[WeightFile], list[SmallFile]]:
     tensors = planner.stage(0)
     contents, folder, weights, items = _contents(tensors), after.layout.naming.folder, [], []
@@ -166,6 +177,14 @@ def _chunk_files(
         weights.append(WeightFile(folder + name, rank, blueprint, payloads, planner))
         items += placed
     return weights, [SmallFile(folder + METADATA, "index", dcp_writer.metadata(contents, items, paths))]
+
+
+def _nested_files(planner: Planner, after: Arrangement) -> list[WeightFile]:
+    tensors, files = planner.stage(0) if after.files else {}, []
+    for name, content in after.files.items():
+        own = {key: tensors[key] for key in torch_writer.held_in(content)}
+        files.append(WeightFile(name, 0, torch_writer.nested(content, _contents(own)), own, planner))
+    return files
 
 
 def _contents(tensors: dict[str, OutputTensor]) -> Contents:
@@ -196,8 +215,9 @@ def _stored_dtype(target: Target) -> str | None:
     have, and transformers would silently cast them back. So there the config follows most of the bytes, as
     does one that we make ourselves."""
     description, sizes = target.description, Counter[str]()
-    for tensor in target.keymap.ranks[0].values():
-        is_plain = tensor.dtype.castable and isinstance(tensor, OnDisk)
+    for key, tensor in target.keymap.ranks[0].items():
+        is_state = target.resumption is not None and lies_in_training_state((key,))
+        is_plain = tensor.dtype.castable and isinstance(tensor, OnDisk) and not is_state
         if is_plain and (isinstance(tensor, Chunked) or description.translated):
             sizes[tensor.dtype.name] += tensor.nbytes
     quantised = (description.config or {}).get("quantization_config")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardflow.errors import Objection, RequestError, refusal
-from shardflow.formats import DCP, FORMATS, Format
+from shardflow.formats import DCP, DEEPSPEED, FORMATS, Format
 from shardflow.formats.metadata import NO_METADATA, Metadata
 from shardflow.index.key_names import looks_fused, matches
 from shardflow.layouts.hf import HF
@@ -34,6 +34,8 @@ from shardflow.schema.manifest import ConfigCheck, KeyRecord
 from shardflow.schema.recipe import MAX_TP, Recipe, parse_split
 from shardflow.source.fetch import Source
 from shardflow.source.sidecars import Description
+from shardflow.training.carrying import with_training_state
+from shardflow.training.resumption import Resumption
 from shardflow.wording import Problem, count, either, some
 
 _LISTED_SIZES = 8
@@ -61,6 +63,7 @@ class Target:
     """Of the keys that no table has. A quantised matrix goes by its plain key."""
     quantisation: Config | None
     """The source's settings, where its weights are read by them."""
+    resumption: Resumption | None = None
 
 
 def legal_tp(arrangement: Arrangement) -> list[int]:
@@ -98,11 +101,12 @@ def resolve_target(
     usual = DCP.name if mesh.world_size > mesh.tp * mesh.pp else layout.format or source.format
     container = FORMATS[recipe.format or usual]
     written_as = None if purpose == "load" else container
+    layout, live = _with_live_names(mapped, layout) if recipe.training_state else (layout, {})
     mapped = without_unneeded(mapped, layout)
     if layout is mapped.arrangement.layout and written_as is DCP and not recipe.default_remap:
         mapped = with_pickled_entries(mapped)
-    options = _kept_variant(source, mapped) | recipe.layout_option
-    form = Form(mesh.tp, mesh.pp, written_as is DCP, options, recipe.ep)
+    options = _kept_variant(source, mapped) | live | recipe.layout_option
+    form = Form(mesh.tp, mesh.pp, written_as is DCP or written_as is DEEPSPEED, options, recipe.ep)
     action = f"shard {source.url} across {count(mesh.tp, 'rank')}" if mesh.tp > 1 else f"convert {source.url}"
     if unfit := form_problems(mapped, layout, form, recipe, written_as):
         raise RequestError(f"cannot {action}", [*mapped.problems, *unfit])
@@ -111,6 +115,9 @@ def resolve_target(
     sparing = sparing or usual_sparing(source, mapped, recipe)
     plain, spared = _arrange(mapped, layout, form, recipe, sparing, problems)
     mapped, after = (mapped, plain) if problems else with_quantised_matrices(mapped, plain, recipe, problems)
+    resumption = None
+    if recipe.training_state and not (problems or mapped.fit.objections):
+        mapped, after, resumption = with_training_state(source, mapped, after, container, recipe, problems)
     problems = list(dict.fromkeys(problems))
     needs_files = purpose in ("publish", "inspect")
     files = consumer_files(mapped.identity, layout, form) if needs_files else SidecarFiles()
@@ -122,7 +129,12 @@ def resolve_target(
             f"cannot {action}", objections, [*problems, *unsplittable], [mapped.fit.advice, *advice]
         )
 
-    warnings = [*source.warnings, *source.resume_warnings, *mapped.remapped.warnings(), *mapped.warnings]
+    warnings = [
+        *source.warnings,
+        *(() if resumption else source.resume_warnings),
+        *mapped.remapped.warnings(),
+        *mapped.warnings,
+    ]
     warnings += [
         *mapped.fit.warnings,
         *files.warnings,
@@ -150,7 +162,16 @@ def resolve_target(
         mapped.identity.family,
         _splits(plain),
         mapped.quantisation.settings if mapped.quantisation else None,
+        resumption,
     )
+
+
+def _with_live_names(mapped: MappedSource, layout: Layout) -> tuple[Layout, dict[str, str]]:
+    """And the options that give them. A trainer loads straight into its model, and converts no names."""
+    family, model = mapped.identity.family, mapped.identity.model
+    if layout is not HF:
+        return layout, {}
+    return TRANSFORMERS if family else HF, {"experts": "stacked"} if model and model.experts else {}
 
 
 def _splits(plain: Arrangement) -> dict[str, int | None]:

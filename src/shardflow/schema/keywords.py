@@ -71,3 +71,4 @@ class ConvertOptions(LoadOptions, CompareOptions, total=False):
     dry_run: bool | None
     cluster: str | None
     verify: VerifyMode | None
+    training_state: bool | None

@@ -67,9 +67,9 @@ class SourceRecord(Record):
 
 
 class InputRecord(Record):
-    """What went into the values beside the source."""
+    """What was read beside the source's weights."""
 
-    role: Literal["averaged", "adapter"]
+    role: Literal["averaged", "adapter", "training state"]
     url: str
     files: tuple[SourceFile, ...]
     """An adapter's config is the first."""

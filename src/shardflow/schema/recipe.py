@@ -176,7 +176,7 @@ _Renames = Annotated[tuple[_Rename, ...], BeforeValidator(_several)]
 _Split = Annotated[str, AfterValidator(lambda rule: parse_split(rule) and rule)]
 _Splits = Annotated[tuple[_Split, ...], BeforeValidator(_several)]
 
-FormatName = Literal["torch", "safetensors", "dcp"]
+FormatName = Literal["torch", "safetensors", "dcp", "deepspeed"]
 Replicas = Literal["exact", "first", "mean"]
 _Format = Annotated[FormatName, BeforeValidator(_any_case)]
 _Replicas = Annotated[Replicas, BeforeValidator(_any_case)]
@@ -225,7 +225,7 @@ class Recipe(BaseModel):
     format: _Format | None = _output(
         None, "Format", "NAME", _CONVERT, default_text="the layout's, else the source's"
     )
-    """The container: torch, safetensors or dcp."""
+    """The container: torch, safetensors or dcp. Or deepspeed, a Universal Checkpoint of training state."""
     model: _Url | None = _source(
         None, "Model", "MODEL", _COMPARE, shapes_output=False, secret=True, default_text="detected"
     )
@@ -311,6 +311,8 @@ class Recipe(BaseModel):
     adapter_config.json."""
     quantize: _Quantize | None = _values(None, "Quantize", "fp8-block|fp8-channel", _LOAD, default_text="no")
     """Write the language model's matrices in FP8, with a scale for each 128x128 block or for each row."""
+    training_state: bool = _output(False, "Training state", "", _CONVERT)
+    """Carry the optimizer, the scheduler and the step too, so that the run can resume from the release."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -325,6 +327,18 @@ class Recipe(BaseModel):
                 f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp and pp"
             )
         self._check_weights()
+        self._check_training_state()
+
+    def _check_training_state(self) -> None:
+        if self.format == "deepspeed" and not self.training_state:
+            problem = "format: deepspeed needs training_state"
+        elif self.training_state and (self.has_formulas or self.replicas == "mean"):
+            problem = "training_state: an optimizer's state does not fit weights that are computed anew"
+        elif self.training_state and not self.default_remap:
+            problem = "training_state: it needs default_remap"
+        else:
+            return
+        raise RequestError("the request is not valid", [problem])
 
     def _check_weights(self) -> None:
         given, needed = len(self.average_weights), len(self.average_with) + 1

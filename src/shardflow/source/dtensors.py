@@ -7,6 +7,7 @@ from dataclasses import replace
 from shardflow.index.boxes import Box, Shape, extent, is_possible, whole
 from shardflow.index.chunks import Chunk, Chunked, coverage_fault
 from shardflow.index.entries import (
+    DIFFERS_BY_RANK,
     NO_SHARD,
     Entry,
     Index,
@@ -62,11 +63,21 @@ def assemble(indexes: Sequence[Index]) -> Index:
     return {path: _joined(entries, tied) for path, entries in found.items()}
 
 
+def _agreed_value(copies: list[Value]) -> Value:
+    def unfold() -> Index:
+        return agreed([dict(unfolded({(): copy})) for copy in copies])
+
+    def literal() -> object:
+        if unfold() == {(): DIFFERS_BY_RANK} or not (copies[0].literal or copies[0].plain):
+            raise ValueError(f"a {copies[0].kind} that is not plain, or differs between ranks")
+        return copies[0].literal() if copies[0].literal else copies[0].content
+
+    return Value(copies[0].kind, unfold=unfold, literal=literal)
+
+
 def _joined(entries: list[Entry], tied: dict[object, Chunked]) -> Entry:
     if isinstance(entries[0], Value) and all(isinstance(entry, Value) for entry in entries):
-        return Value(
-            entries[0].kind, unfold=lambda: agreed([dict(unfolded({(): entry})) for entry in entries])
-        )
+        return _agreed_value([entry for entry in entries if isinstance(entry, Value)])
     shards = []
     for entry in [each for each in entries if each != NO_SHARD] or entries:
         if isinstance(entry, Stored):

@@ -40,6 +40,7 @@ from shardflow.source.sidecars import (
     read_settings_file,
     sidecar_folder,
 )
+from shardflow.source.state_files import SavedTraining, split_off_state, with_state_files
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
 from shardflow.source.zero import read_zero
 from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files, universal_files
@@ -122,6 +123,8 @@ class Source:
     adapters: tuple[Adapter, ...] = ()
     location: str = ""
     """Of a checkpoint to average: the file or folder that was named, by which it can be found again."""
+    training: SavedTraining | None = None
+    """With --training-state. `ranks` then has only the weights."""
 
     @property
     def inputs(self) -> list["Source"]:
@@ -130,7 +133,8 @@ class Source:
 
     @property
     def all_files(self) -> list[File]:
-        return [file for each in (self, *self.inputs) for file in each.files]
+        state = self.training.files if self.training else ()
+        return [*(file for each in (self, *self.inputs) for file in each.files), *state]
 
     def owns(self, address: str, name: str, stat: Stat) -> bool:
         """A web address says nothing of the bucket behind it, so there a file is known by its ETag."""
@@ -256,7 +260,16 @@ def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
     source = _with_neighbours(source, folder, scope, found, bool(recipe.adapter))
     source = _with_surroundings(source, scope, headers, found, recipe)
     own = [*(file.name for file in source.files), found.beside, manifest_name, scope.named_by]
-    return replace(source, addresses={*source.addresses, *map(folder.address_of, filter(None, own))})
+    source = replace(source, addresses={*source.addresses, *map(folder.address_of, filter(None, own))})
+    return with_training(source, headers) if recipe.training_state else source
+
+
+def with_training(source: Source, headers: Headers | None) -> Source:
+    """`headers` are those of the folder whose files may hold the state."""
+    weights, saved = split_off_state(source.ranks[0])
+    saved = with_state_files(saved, source.files, headers) if headers else saved
+    addresses = {*source.addresses, *(file.address for file in saved.files)}
+    return replace(source, ranks=[weights, *source.ranks[1:]], training=saved, addresses=addresses)
 
 
 def _discover(scope: _Scope, headers: Headers, tp: int | None) -> Found:
@@ -415,6 +428,8 @@ def _manifest_of(headers: Headers, found: Found) -> tuple[str, Manifest | None]:
         if anonymous or name.startswith(f"{found.name}."):
             manifest = read_manifest(headers.folder, name)
             listed = {record.name for record in _checked_records(manifest, found)}
-            if listed == names or (numbered and listed & names):
+            if {each for each in listed if each in names or not is_trainer_state(each)} == names or (
+                numbered and listed & names
+            ):
                 return name, manifest
     return "", None

@@ -29,6 +29,12 @@ def input_records(averaged: Iterable[Source], adapters: Iterable[Adapter]) -> tu
     )
 
 
+def all_inputs(source: Source) -> tuple[InputRecord, ...]:
+    files = _file_records(source.training.files if source.training else ())
+    state = [InputRecord(role="training state", url=source.url, files=files)] if files else []
+    return *input_records(source.averaged, source.adapters), *state
+
+
 def files_of(adapter: Adapter) -> list[File]:
     return [adapter.config, *(adapter.weights.files if adapter.weights else ())]
 

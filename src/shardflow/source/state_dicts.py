@@ -12,11 +12,12 @@ import torch
 from shardflow.errors import RequestError
 from shardflow.formats import SAFETENSORS
 from shardflow.formats.limits import MAX_DEPTH
+from shardflow.formats.torch_objects import value_of
 from shardflow.index.dtypes import DTYPES
-from shardflow.index.entries import Index, Path, Unreadable, Value
+from shardflow.index.entries import Index, ListIndex, Path, Unreadable, Value, unfolded
 from shardflow.index.stored import Stored
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source, with_description
+from shardflow.source.fetch import Source, with_description, with_training
 from shardflow.source.sidecars import describe_alone
 from shardflow.storage.checksum import Crc, add_ranges, checksum_text
 from shardflow.storage.errors import ChangedError
@@ -103,26 +104,28 @@ def read_state_dict(state: Mapping[str, object], recipe: Recipe) -> Source:
     source = Source(NAME, "model", SAFETENSORS.name, [file], [index], False, True, None)
     if recipe.dest is not None:
         source = replace(source, checksums={file: _identify(file, index)})
-    return with_description(source, describe_alone(recipe), recipe)
+    source = with_description(source, describe_alone(recipe), recipe)
+    return with_training(source, None) if recipe.training_state else source
 
 
 def _leaves(state: Mapping[str, object], path: Path) -> Iterator[tuple[Path, object]]:
     if len(path) > MAX_DEPTH:
         raise RequestError(f"{NAME} nests deeper than {MAX_DEPTH}")
     for key, value in state.items():
+        step = key if isinstance(key, str) else str(key)
         if isinstance(value, list | tuple) and any(
             isinstance(each, torch.Tensor | Mapping) for each in value
         ):
-            value = {str(position): each for position, each in enumerate(value)}
+            value = {ListIndex(position): each for position, each in enumerate(value)}
         if isinstance(value, Mapping):
-            yield from _leaves(value, (*path, str(key)))
+            yield from _leaves(value, (*path, step))
         else:
-            yield (*path, str(key)), value
+            yield (*path, step), value
 
 
 def _entry(value: object, file: _TensorFile) -> Stored | Value | Unreadable:
     if not isinstance(value, torch.Tensor):
-        return Value(type(value).__name__, value if isinstance(value, bool | int | float | str) else None)
+        return value_of(value)
     if isinstance(tensor := _plain(value), str):
         return Unreadable(tensor)
     if (dtype := DTYPES.get(str(tensor.dtype).removeprefix("torch."))) is None:
@@ -166,8 +169,9 @@ def _identify(file: _TensorFile, index: Index) -> str:
         for path, e in index.items()
         if isinstance(e, Stored)
     ]
+    values = [(path, entry.content) for path, entry in unfolded(index) if isinstance(entry, Value)]
     digest, whole, buffer = (
-        hashlib.sha256(repr(places).encode()),
+        hashlib.sha256(repr([places, values]).encode()),
         Crc(file.size),
         memoryview(bytearray(1 << 20)),
     )

@@ -2,6 +2,7 @@
 
 The weights are the float32 masters."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from shardflow.index.entries import Entry, Index, Unreadable, Value, below, unfo
 from shardflow.index.stored import Stored
 from shardflow.source.discovery import check_ranks
 from shardflow.source.headers import Headers
-from shardflow.source.zero_files import ZeroFiles
+from shardflow.source.zero_files import UNIVERSAL_FOLDER, ZeroFiles
 from shardflow.source.zero_partitions import (
     MASTER,
     ParameterStates,
@@ -25,6 +26,8 @@ from shardflow.source.zero_partitions import (
 )
 from shardflow.source.zero_states import ModelState, model_state
 from shardflow.storage.folder import File, each_file
+
+_SHARED_STATE = f"{UNIVERSAL_FOLDER}/optimizer_state.pt"
 
 
 def read_zero(url: str, files: ZeroFiles, headers: Headers, inner: str) -> Index:
@@ -49,6 +52,11 @@ def read_zero(url: str, files: ZeroFiles, headers: Headers, inner: str) -> Index
             raise RequestError(f"{url} holds the files of two saves: {name} differs from {files.models[0]}")
     if files.universal:
         states = _universal_states(first, files.universal, lambda name: headers.pin(inner + name), headers)
+        shared = headers.read(inner + _SHARED_STATE)[1] if _SHARED_STATE in files.universal else {}
+        settings = shared.get(("param_groups",))
+        for group, shapes in first.groups.items():  # from stage 3, the steps are only here
+            if step := shared.get(("optimizer_state_dict", "state", group, "step")):
+                states |= {name: states[name] | {"step": step} for name in shapes}
     else:
         ranks = [partition(name, headers.read(inner + name)[1]) for name in files.partitions.values()]
         worlds = {number for rank in ranks for number in rank.world}
@@ -59,13 +67,26 @@ def read_zero(url: str, files: ZeroFiles, headers: Headers, inner: str) -> Index
         ):
             raise RequestError(f"the optimizer files of {url} disagree on the stage or the number of ranks")
         check_ranks(url, list(files.partitions), world, " with an optimizer file")
-        states = parameter_states(first, ranks)
+        states, settings = parameter_states(first, ranks), ranks[0].settings
     weights = _weights(url, models, {name: own.pop(MASTER) for name, own in states.items()}, is_stage_3)
     return {
         **{("model", name): entry for name, entry in weights.items()},
         **{("optimizer", "state", name, f): each for name, own in states.items() for f, each in own.items()},
+        ("optimizer", "param_groups"): Value("list", literal=functools.partial(_groups, first, settings)),
         **first.progress,
     }
+
+
+def _groups(model: ModelState, settings: Entry | None) -> object:
+    """With names in place of the numbers of the flat vectors."""
+    groups = settings.literal() if isinstance(settings, Value) and settings.literal else None
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        return None
+    for group in groups:
+        numbers = group["params"] if isinstance(group.get("params"), list) else []
+        group["params"] = [name for number in numbers for name in model.groups.get(str(number), ())]
+        group.pop("param_names", None)
+    return groups
 
 
 def _weights(

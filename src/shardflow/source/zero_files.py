@@ -8,7 +8,8 @@ from shardflow.errors import IncompleteError, RequestError
 from shardflow.storage.folder import Folder, Stat
 from shardflow.wording import some
 
-POINTERS = ("latest", "latest_universal")
+UNIVERSAL_POINTER = "latest_universal"
+POINTERS = ("latest", UNIVERSAL_POINTER)
 """Each names the folder of a step."""
 MODEL_FILE = "mp_rank_00_model_states.pt"
 UNIVERSAL_FOLDER = "zero"

@@ -32,8 +32,8 @@ class Partition:
     """Each group's number of ranks."""
     states: dict[str, dict[str, Entry]]
     """By a group's number: its flat master, and what the optimizer keeps for that."""
-    settings: Index
-    """The optimizer's `param_groups`."""
+    settings: Entry | None
+    """The optimizer's `param_groups`, whose `params` are the numbers of those groups."""
     gaps: Index
     """By group and position, the elements that are skipped after a parameter."""
     places: Index
@@ -45,7 +45,8 @@ def partition(name: str, index: Index) -> Partition:
     if any(path[:1] == ("ds_zero_partition_groups",) for path in saved):
         raise RequestError(f"{name} is of a run with expert parallelism (AutoEP), which is not read")
     masters = below(saved, "fp32_flat_groups")
-    is_stage_3, optimizer = bool(masters), below(saved, _ROOT if masters else "base_optimizer_state")
+    is_stage_3, inner = bool(masters), _ROOT if masters else "base_optimizer_state"
+    optimizer = below(saved, inner)
     masters = masters or below(saved, "single_partition_of_fp32_groups")
     if not masters:
         raise RequestError(f"{name} holds no master weights, as a ZeRO optimizer saves them")
@@ -60,7 +61,7 @@ def partition(name: str, index: Index) -> Partition:
         is_stage_3,
         {number_at(counts, *path) for path in counts},
         states,
-        below(optimizer, "param_groups"),
+        index.get((_ROOT, inner, "param_groups")),
         below(saved, "param_alignment_paddings"),
         below(saved, "param_slice_mappings"),
     )

@@ -21,7 +21,9 @@ def lookup_problems(
     return [
         *(problem for source in operands for problem in _source_rank_problems(source)),
         *_name_problems(records, output),
-        *_index_problems(opener, records, files),
+        *_index_problems(
+            opener, records, {n: f for n, f in files.items() if n not in output.arrangement.files}
+        ),
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardflow.errors import RequestError
-from shardflow.formats import dcp_reader, read_index
+from shardflow.formats import dcp_reader, read_index, torch_reader
 from shardflow.index.chunks import Chunked
 from shardflow.index.dtypes import DType
 from shardflow.index.entries import Index, Unreadable, Value
@@ -18,6 +18,7 @@ from shardflow.storage.folder import File, Folder, each_file
 from shardflow.verifier.addressing import Box, Indices, byte_count, full_box, is_row_major
 from shardflow.verifier.checkpoint import Checkpoint
 from shardflow.verifier.file_maps import FileMap, Item
+from shardflow.verifier.nested_files import ROOT, unnested
 from shardflow.verifier.outlines import OutlineFile
 from shardflow.wording import Problem
 
@@ -88,12 +89,15 @@ class _Survey:
         if self._metadata:
             indexes = {self._metadata: self._chunked_index(self._metadata, files)}
         else:
-            indexes = dict(zip(names, each_file(files[0], _index, files) if files else [], strict=True))
+            indexes = dict(zip(names, each_file(files[0], self._index, files) if files else [], strict=True))
         problems: list[Problem] = []
         naming = self._output.arrangement.layout.naming
         for name, index in indexes.items():
-            if naming.envelope and naming.match(name) and not isinstance(index, str):
+            if name in self._output.arrangement.files and not isinstance(index, str):
+                indexes[name] = unnested(name, index, self._output.arrangement.files[name], problems)
+            elif naming.envelope and naming.match(name) and not isinstance(index, str):
                 indexes[name] = _unwrapped(name, index, naming.envelope, problems)
+        problems += [f"{name} is missing" for name in self._output.arrangement.files if name not in indexes]
         tensors = _tensors(indexes, problems)
         expected = {
             name: replace(each, shape=uneven[each.key]) if each.key in uneven else each
@@ -107,6 +111,15 @@ class _Survey:
         if not problems:
             self._last = contents, found
         return dict(zip(names, found, strict=True)), problems
+
+    def _index(self, file: File) -> Index | str:
+        """Or why the file has none."""
+        try:
+            if file.name in self._output.arrangement.files:
+                return torch_reader.read(file, within=ROOT)[0]
+            return read_index(file)[1]
+        except RequestError as error:
+            return error.headline
 
     def _chunked_index(self, metadata: str, files: Sequence[File]) -> Index | str:
         opened = {file.name: file for file in files}
@@ -136,14 +149,6 @@ class _Survey:
             self._maps.append(same := found)
         crcs = (storage.crc or 0 if storage else 0 for _, storage in held) if found.records_crcs else ()
         return OutputFile(rank, same, array("I", crcs))
-
-
-def _index(file: File) -> Index | str:
-    """Or why the file has none."""
-    try:
-        return read_index(file)[1]
-    except RequestError as error:
-        return error.headline
 
 
 def _unwrapped(name: str, index: Index, envelope: Envelope, problems: list[Problem]) -> Index:

@@ -3,7 +3,8 @@
     python run_deepspeed.py REQUEST.json
 
 The request is `{"ranks": 2, "jobs": [{"out": FOLDER, "settings": JSON}, ...]}`. The settings are a `Run`.
-Beside each folder, FOLDER.pt gets the weights and moments as DeepSpeed's live API gives them.
+Beside each folder, FOLDER.pt gets the weights and moments as DeepSpeed's live API gives them, and the
+weights after one more step. A run with `resume` loads that Universal Checkpoint, and takes only that step.
 """
 
 import json
@@ -18,10 +19,9 @@ import torch
 os.environ.update(ranks.ENVIRONMENT, DS_ACCELERATOR="cpu")
 
 import deepspeed
-import transformers
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
 
 # Its shared-memory collectives would have to be compiled. Without them it uses gloo.
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
@@ -29,7 +29,13 @@ sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 BATCH, STEPS = 6, 2
 # No size divides by 2 or by 3 ranks, so that everything is padded.
 SIZES = {"vocab_size": 13, "hidden_size": 7, "intermediate_size": 11, "num_hidden_layers": 1, "head_dim": 4}
-SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "architectures": ["LlamaForCausalLM"]}
+SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 5,
+    "experts_implementation": "eager",
+}
 
 
 @dataclass
@@ -38,30 +44,38 @@ class Run:
     tied: bool = False
     frozen: bool = False
     universal: bool = False
+    experts: bool = False
+    resume: str = ""
     zero: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
 
 
 def build(run):
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=run.tied))
-    model.model.layers[0].mlp.up_proj.requires_grad_(not run.frozen)
-    model.model.register_buffer("marker", torch.arange(3))
+    torch.manual_seed(bool(run.resume))  # a model that resumes must get nothing from its initial values
+    kind = Qwen3MoeForCausalLM if run.experts else LlamaForCausalLM
+    settings = SIZES | (EXPERTS if run.experts else {}) | {"architectures": [kind.__name__]}
+    model = kind(kind.config_class(**settings, tie_word_embeddings=run.tied))
+    if run.frozen:
+        model.model.layers[0].mlp.up_proj.requires_grad_(False)
+        model.model.register_buffer("marker", torch.arange(3))
     return model
 
 
 def start(run, model, world):
     trained = [each for each in model.parameters() if each.requires_grad]
     groups = [
-        {"params": [each for each in trained if each.ndim == dims], "weight_decay": decay}
-        for dims, decay in ((2, 0.1), (1, 0.0))
+        {"params": [each for each in trained if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
     ]
     zero = {"stage": run.stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1200}
     if run.stage == 3:
         zero |= {"sub_group_size": 100, "stage3_param_persistence_threshold": 10}
     config = {"train_batch_size": BATCH, "train_micro_batch_size_per_gpu": BATCH // world}
     config |= {"zero_optimization": zero | run.zero} | run.config
-    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=0.01), config=config)[0]
+    config |= {"checkpoint": {"load_universal": bool(run.resume)}, "gradient_clipping": 0}
+    return deepspeed.initialize(
+        model=model, optimizer=torch.optim.AdamW(groups, lr=1e-3, eps=1e-6), config=config
+    )[0]
 
 
 def train(engine, step, rank, world):
@@ -74,7 +88,7 @@ def train(engine, step, rank, world):
 
 
 def held(model):
-    weights, state = {"model.marker": model.model.marker}, {}
+    weights, state = {name: each for name, each in model.named_buffers() if "marker" in name}, {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         with deepspeed.zero.GatheredParameters([parameter]):
             weights[name] = parameter.detach().clone()
@@ -94,10 +108,15 @@ def work(rank, world, init_method, jobs):
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     for out, run in jobs:
         engine = start(run, model := build(run), world)
-        for step in range(STEPS):
-            train(engine, step, rank, world)
-        engine.save_checkpoint(out)
+        if run.resume:
+            engine.load_checkpoint(run.resume)
+        else:
+            for step in range(STEPS):
+                train(engine, step, rank, world)
+            engine.save_checkpoint(out)
         tensors = held(model)
+        train(engine, engine.global_steps, rank, world)
+        tensors["next"] = held(model)["model"]
         if rank == 0:
             torch.save(tensors, f"{out}.pt")
             model.config.save_pretrained(out)

@@ -8,7 +8,9 @@ one of
     {"do": "logits", "config": CONFIG_JSON, "model": DCP_FOLDER, "out": FILE}
     {"do": "save", "config": CONFIG_JSON, "out": DCP_FOLDER, "logits": FILE}
     {"do": "meta_logits", "config": CONFIG_JSON, "model": PTH_FILE, "out": FILE}    (0.2 only)
+    {"do": "resume", "config": CONFIG_JSON, "model": DCP_FOLDER, "out": DCP_FOLDER, "tokens": FILE}
 
+To resume is to load the training state, take one step on the tokens, and save all of it again.
 A save is of random weights, or of those in its optional "model".
 Only the model's sizes and settings come from Hugging Face's config.json, so a converter is judged by the
 logits alone.
@@ -100,6 +102,35 @@ def write_logits(model, tokens, path):
     torch.save(release.logits(model, torch.tensor(tokens)).float().clone(), path)
 
 
+class Counters(dict):
+    """As its Trainer keeps them."""
+
+    def state_dict(self):
+        return dict(self)
+
+    load_state_dict = dict.update
+
+
+def resume(model, job):
+    """With the containers and the keys of torchtitan's checkpointer."""
+    optimizers = release.optimizers(model)
+    schedulers = release.LRSchedulersContainer(optimizers, lambda step: (10 - step) / 10)
+    wrapper, counters = release.ModelWrapper(model), Counters(step=0, ntokens_seen=0)
+    others = {"optimizer": optimizers, "lr_scheduler": schedulers, "train_state": counters}
+    with torch.enable_grad():
+        state = wrapper.state_dict() | others
+        dcp.load(state, checkpoint_id=job["model"])
+        wrapper.load_state_dict(state)
+        tokens = torch.load(job["tokens"])
+        for row in tokens:
+            loss = torch.nn.functional.cross_entropy(release.logits(model, row)[:-1].float(), row[1:])
+            (loss / len(tokens)).backward()
+    optimizers.step()
+    schedulers.step()
+    counters["step"] += 1
+    dcp.save(release.ModelWrapper(model).state_dict() | others, checkpoint_id=job["out"])
+
+
 @torch.no_grad()
 def main(run):
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -109,6 +140,9 @@ def main(run):
     for job in run["jobs"]:
         config = read_config(job["config"])
         model = build(config)
+        if job["do"] == "resume":
+            resume(model, job)
+            continue
         if job["do"] == "save" and "model" not in job:
             randomize(model, config)
         else:

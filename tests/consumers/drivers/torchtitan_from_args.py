@@ -16,13 +16,16 @@ for unused in (
     sys.modules[f"torchtitan.{unused}"] = mock.MagicMock()
 sys.modules["tokenizers"] = mock.MagicMock()
 
+import torch
 import torchtitan_kernels
 from torchtitan.components.checkpoint import ModelWrapper
+from torchtitan.components.lr_scheduler import LRSchedulersContainer
+from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.models import attention, deepseek_v3, gpt_oss, llama3, qwen3
 from torchtitan.models.llama3.model.args import RoPEScalingArgs
 from torchtitan.models.moe import MoEArgs
 
-__all__ = ["ModelWrapper", "build", "logits"]
+__all__ = ["LRSchedulersContainer", "ModelWrapper", "build", "logits", "optimizers"]
 
 attention.FlexAttentionWrapper._compiled_flex_attn = torchtitan_kernels.attend
 
@@ -150,3 +153,7 @@ def logits(model, tokens):
     if isinstance(model, gpt_oss.GptOssModel):
         return model(tokens[None], model.get_attention_masks(tokens[None], tokenizer=None))[0]
     return model(tokens[None])[0]
+
+
+def optimizers(model):
+    return OptimizersContainer([model], torch.optim.AdamW, {"lr": 1e-3})

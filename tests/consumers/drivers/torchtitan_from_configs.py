@@ -22,13 +22,16 @@ from torchtitan.components.checkpointer.base import ModelWrapper
 from torchtitan.models import deepseek_v3, gpt_oss, llama3, qwen3
 from torchtitan.models.common import ComplexRoPE, CosSinRoPE, Embedding, Linear, RMSNorm, attention
 
-__all__ = ["ModelWrapper", "build", "logits"]
+__all__ = ["LRSchedulersContainer", "ModelWrapper", "build", "logits", "optimizers"]
 
 if IS_0_3:
+    from torchtitan.components.optimizer import LRSchedulersContainer, OptimizersContainer, ParamGroupConfig
+
     attention.FlexAttention._compiled_flex_attn = torchtitan_kernels.attend
     LENGTH, SIGMOID = "max_seq_len", "sigmoid"
     ONE_RANK, EXPERTS_ON_ONE_RANK = {}, {"moe_comm_backend": "standard", "non_blocking_capacity_factor": None}
 else:
+    from torchtitan.components.optim import AdamW, LRSchedulersContainer, OptimizersContainer
     from torchtitan.models.common.activation import Sigmoid
 
     attention.FlexInnerAttention._compiled_flex_attn = torchtitan_kernels.attend
@@ -164,3 +167,12 @@ def logits(model, tokens):
         return model(tokens[None], positions=positions[None], attention_masks=masks)[0]
     masks = model._get_attention_metadata(positions=positions)
     return model(tokens, positions=positions, attention_metadata=masks)
+
+
+def optimizers(model):
+    if IS_0_3:
+        group = ParamGroupConfig(pattern=".*", optimizer_name="AdamW", optimizer_kwargs={"lr": 1e-3})
+        config = OptimizersContainer.Config(param_groups=[group], implementation="for-loop")
+    else:
+        config = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=1e-3, fused=False)])
+    return config.build(model_parts=[model])

@@ -199,7 +199,9 @@ class Backlog:
             return "it has changed since it was published"
         if changed := changed_options(self._request.recipe, release):
             return f"it was published with another {' and '.join(changed)}"
-        if [each.files for each in release.inputs] != [each.files for each in self._inputs]:
+        if [each.files for each in release.inputs if each.role != "training state"] != [
+            each.files for each in self._inputs
+        ]:
             return "it was published with another version of an adapter, or of a checkpoint to average"
         if release.declaration and self._request.recipe.layout and not self._same_rules(checkpoint, release):
             return f"it was published before {release.layout} last changed"

@@ -1,0 +1,117 @@
+"""Finding a checkpoint's training state: among its own entries, and in the files beside it."""
+
+import re
+from dataclasses import dataclass, replace
+
+from shardflow.errors import IncompleteError, RequestError
+from shardflow.formats import dcp_reader
+from shardflow.index.entries import Index, Path, Value
+from shardflow.index.key_names import CONTAINERS, is_training_state, lies_in_training_state
+from shardflow.layouts.names import WORLD_RANK
+from shardflow.models.configs import parse_json
+from shardflow.source.dtensors import assemble
+from shardflow.source.headers import Headers
+from shardflow.storage.folder import File
+
+TRAINER_STATE = "trainer_state.json"
+COUNTERS = ("step", "global_step", "global_steps", "global_samples", "skipped_steps")
+_ROOTS = {
+    "optimizer.pt": "optimizer",
+    "optimizer.bin": "optimizer",
+    "scheduler.pt": "lr_scheduler",
+    "scheduler.bin": "lr_scheduler",
+}
+"""The files of transformers' Trainer and of accelerate."""
+_OPTIMIZER_FOLDER = "optimizer_0"
+"""Their DCP, under FSDP."""
+_FURTHER_OPTIMIZER = re.compile(r"optimizer_[1-9][0-9]*(\.bin)?")
+_LARGEST_TRAINER_STATE = 100_000_000
+
+
+@dataclass(frozen=True)
+class SavedTraining:
+    index: Index
+    """Without any container around the model and the optimizer."""
+    origins: dict[Path, str]
+    """The source's name for each entry."""
+    files: tuple[File, ...] = ()
+    """Beside the weights' own."""
+    trainer_state: bytes | None = None
+
+
+def split_off_state(index: Index) -> tuple[Index, SavedTraining]:
+    """The weights, and the rest."""
+    weights, state, origins = {}, {}, {}
+    for path, entry in index.items():
+        is_wrapped = (
+            len(path) > 2 and path[0] not in CONTAINERS and not _is_a_root(path[0]) and _is_a_root(path[1])
+        )
+        inner = path[1:] if is_wrapped else path
+        if _is_a_root(inner[0]) or lies_in_training_state(inner):
+            state[inner], origins[inner] = entry, ".".join(path)
+        else:
+            weights[path] = entry
+    return weights, SavedTraining(state, origins)
+
+
+def _is_a_root(name: str) -> bool:
+    return is_training_state(name) or name in (*COUNTERS, "ema", _OPTIMIZER_FOLDER)
+
+
+def with_state_files(saved: SavedTraining, weights: list[File], headers: Headers) -> SavedTraining:
+    """`headers` are those of the checkpoint's folder."""
+    listing, children = headers.listing, headers.folder.children()
+    if further := sorted(filter(_FURTHER_OPTIMIZER.fullmatch, [*listing, *children])):
+        raise RequestError(
+            f"{headers.folder.url} has several optimizers, and only one can be carried: {further[0]}"
+        )
+    for name, root in _ROOTS.items():
+        if name in listing:
+            saved = _with(saved, name, (root,), headers.read(name)[1], [headers.pin(name)])
+    if _OPTIMIZER_FOLDER in children:
+        metadata = f"{_OPTIMIZER_FOLDER}/{dcp_reader.METADATA}"
+        if dcp_reader.METADATA not in headers.folder.child(_OPTIMIZER_FOLDER).files():
+            raise IncompleteError(f"{headers.folder.url} has no {metadata}")
+        data, index = dcp_reader.read(headers.folder, [metadata], headers.pin)
+        saved = _with(saved, _OPTIMIZER_FOLDER, (), index, [*data, headers.pin(metadata)])
+    if all(WORLD_RANK.fullmatch(file.name) for file in weights):
+        saved = _with_verls(saved, weights, headers)
+    if TRAINER_STATE in listing:
+        saved = _with_trainer_state(saved, headers.pin(TRAINER_STATE))
+    return saved
+
+
+def _with(saved: SavedTraining, name: str, root: Path, index: Index, files: list[File]) -> SavedTraining:
+    added = {(*root, *path): entry for path, entry in index.items()}
+    if twice := {path[0] for path in added} & {path[0] for path in saved.index}:
+        raise RequestError(f"the {min(twice)} is both in {name} and elsewhere in the checkpoint")
+    origins = {(*root, *path): f"{name}: {'.'.join(path)}" for path in index}
+    return replace(
+        saved, index=saved.index | added, origins=saved.origins | origins, files=(*saved.files, *files)
+    )
+
+
+def _with_verls(saved: SavedTraining, weights: list[File], headers: Headers) -> SavedTraining:
+    """Each rank has a file for its optimizer, and one for the scheduler and the random numbers."""
+
+    def beside(start: str) -> list[str]:
+        return [start + file.name[file.name.rindex("_world_size_") :] for file in weights]
+
+    optimizers, extra = beside("optim"), beside("extra_state")[0]
+    missing = [f"{name} is missing" for name in optimizers if name not in headers.listing]
+    if missing and len(missing) < len(optimizers):
+        raise IncompleteError(f"{headers.folder.url} is not complete", missing)
+    if not missing:
+        index = assemble([headers.read(name)[1] for name in optimizers])
+        saved = _with(saved, optimizers[0], ("optimizer",), index, list(map(headers.pin, optimizers)))
+    if extra in headers.listing:
+        saved = _with(saved, extra, (), headers.read(extra)[1], [headers.pin(extra)])
+    return saved
+
+
+def _with_trainer_state(saved: SavedTraining, file: File) -> SavedTraining:
+    if file.size > _LARGEST_TRAINER_STATE:
+        raise RequestError(f"{file.url} has {file.size:,} bytes, too many for Trainer's state")
+    step = parse_json(data := file.read(), file.url).get("global_step")
+    counter: Index = {("global_step",): Value("int", step)} if isinstance(step, int) else {}
+    return replace(_with(saved, file.name, (), counter, [file]), trainer_state=data)

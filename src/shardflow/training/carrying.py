@@ -1,0 +1,102 @@
+"""Adding the training state to a key map, for whichever trainer the output is."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardflow.errors import RequestError
+from shardflow.formats import DCP, DEEPSPEED, Format
+from shardflow.layouts.hf import HF
+from shardflow.layouts.layout import Layout
+from shardflow.layouts.megatron import MEGATRON
+from shardflow.layouts.plain import PLAIN
+from shardflow.layouts.torchtitan import TORCHTITAN
+from shardflow.layouts.transformers import TRANSFORMERS
+from shardflow.mapping.binding import MappedSource
+from shardflow.mapping.keymap import Arrangement
+from shardflow.mapping.model_keys import transformers_rows
+from shardflow.schema.recipe import Recipe
+from shardflow.source.fetch import Source
+from shardflow.training.positions import with_names
+from shardflow.training.resumption import Resumption, Transfer
+from shardflow.training.saved_state import SavedState, read_state
+from shardflow.training.settings import has_torch_scheduler
+from shardflow.training.slots import Slots, rows_by_name
+from shardflow.training.to_dcp import for_get_state_dict, for_torchtitan, fused_attention
+from shardflow.training.to_deepspeed import for_deepspeed
+from shardflow.training.to_trainer import for_trainer
+from shardflow.wording import Problem, some
+
+_TARGETS = (
+    "It goes to one rank of hf, for Trainer; to --format dcp, for get_state_dict; to --layout torchtitan; "
+    "and to --format deepspeed."
+)
+
+
+def with_training_state(
+    source: Source,
+    mapped: MappedSource,
+    after: Arrangement,
+    container: Format,
+    recipe: Recipe,
+    problems: list[Problem],
+) -> tuple[MappedSource, Arrangement, Resumption]:
+    assert source.training is not None
+    arrange = _trainer(after.layout, container, recipe)
+    if mapped.arrangement.layout is MEGATRON or len(source.ranks) > 1:
+        raise RequestError(f"the training state of {mapped.arrangement.layout.name}'s ranks is not read")
+    saved = with_names(read_state(source.url, source.training), source, mapped)
+    is_titans = mapped.arrangement.layout is TORCHTITAN
+    names = rows_by_name(source, mapped, fused_attention(mapped) if is_titans else transformers_rows(mapped))
+    slots = Slots(mapped, after, problems)
+    resumption = arrange(Transfer(source, saved, names, slots, recipe.mesh.world_size > 1))
+    mapped, after, unused = slots.finish()
+
+    carried = set(mapped.remapped.origins.values())
+    tensors = [
+        *(each for own in saved.parameters.values() for each in own.tensors.values()),
+        *saved.ema.values(),
+    ]
+    lost = [
+        name
+        for name in dict.fromkeys([*saved.unread, *unused, *(n for n, _ in tensors)])
+        if name not in carried
+    ]
+    absorbed = dict.fromkeys(saved.read, ((), "carried over")) | dict.fromkeys(
+        lost, ((), "dropped: it cannot cross")
+    )
+    warnings = [*resumption.warnings, *_warnings(source, saved, lost, container, recipe)]
+    mapped = replace(mapped, absorbed={**mapped.absorbed, **absorbed}, warnings=[*mapped.warnings, *warnings])
+    return mapped, replace(after, files=resumption.files), resumption
+
+
+def _trainer(layout: Layout, container: Format, recipe: Recipe) -> Callable[[Transfer], Resumption]:
+    has_own_names = layout in (HF, TRANSFORMERS, PLAIN)
+    if container is DCP and (has_own_names or layout is TORCHTITAN):
+        return for_torchtitan if layout is TORCHTITAN else for_get_state_dict
+    if recipe.mesh.world_size == 1 and has_own_names and container is DEEPSPEED:
+        return for_deepspeed
+    if recipe.mesh.world_size == 1 and layout in (HF, TRANSFORMERS):
+        return for_trainer
+    ranks = "one rank" if recipe.mesh.world_size == 1 else "ranks"
+    raise RequestError(
+        f"training state cannot go to {ranks} of {layout.name} as {container.name}", advice=_TARGETS
+    )
+
+
+def _warnings(
+    source: Source, saved: SavedState, lost: list[str], container: Format, recipe: Recipe
+) -> list[str]:
+    assert source.training is not None
+    read = {file.name.partition("/")[0] for file in source.training.files}
+    behind = [*lost, *(name for name in source.unread if name.rstrip("/") not in read)]
+    warnings = [f"not carried over: {some(behind)}"] if behind else []
+    warnings.append(
+        "random numbers and the data loader's place do not cross. Seed the trainer, and tell it what to skip"
+    )
+    if not has_torch_scheduler(saved) and not (container is DEEPSPEED and saved.scheduler):
+        warnings.append(
+            f"the source has no state of a torch scheduler. The run is at step {saved.counters['step']}"
+        )
+    if recipe.dtype in ("bfloat16", "float16") and container is not DEEPSPEED:
+        warnings.append(f"the master weights are now {recipe.dtype}, so the run will not resume exactly")
+    return warnings

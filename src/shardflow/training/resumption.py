@@ -1,0 +1,34 @@
+"""What the trainers' modules are given, and what each makes of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shardflow.index.entries import Path
+from shardflow.layouts.table import Row
+from shardflow.source.fetch import Source
+from shardflow.training.saved_state import SavedState
+from shardflow.training.slots import Slots
+
+
+@dataclass(frozen=True)
+class Transfer:
+    source: Source
+    saved: SavedState
+    """With names."""
+    names: Mapping[str, Row | None]
+    """The weight that each of those stands for."""
+    slots: Slots
+    is_sharded: bool
+    """The output has a mesh of several ranks."""
+
+
+@dataclass(frozen=True)
+class Resumption:
+    usage: str
+    """How to resume from it, with `{}` for its folder."""
+    files: Mapping[str, object] = field(default_factory=dict)
+    """By name, what torch.save files of their own hold."""
+    small_files: Mapping[str, bytes] = field(default_factory=dict)
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    """The nesting of a DCP's keys."""
+    warnings: tuple[str, ...] = ()
