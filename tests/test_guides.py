@@ -19,13 +19,14 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
+import shardflow
 from benchmarks.servers import free_port, serving_until_interrupted
 from tests.examples import GUIDES, steps
 from tests.oracles import adapters
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHOWN_ADDRESS = "127.0.0.1:4200"
-WITH_INPUTS = {"export-a-training-run.md", "run-as-a-service.md", "merge-and-quantise.md"}
+WITH_INPUTS = {"export-a-training-run.md", "run-as-a-service.md", "merge-and-quantise.md", "resume-a-run.md"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -138,6 +139,14 @@ def test_export_a_training_run(folder, trained, monkeypatch):
 def test_run_as_a_service(folder, trained):
     follow("run-as-a-service.md", folder)
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(folder / "export"), trained)
+
+
+def test_resume_a_run(folder, trained):
+    follow("resume-a-run.md", folder)
+    key = "model.layers.29.mlp.up_proj.weight"
+    moments = shardflow.load(folder / "runs/chat/step-1", select="optimizer.state", source_layout="plain")
+    written = torch.load(folder / "for-deepspeed/global_step1/zero" / key / "exp_avg.pt")
+    assert torch.equal(written["param"], moments[f"{key}.exp_avg"])
 
 
 def test_merge_and_quantise(folder):

@@ -10,7 +10,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from tests.oracles import tiny_models
 from tests.oracles.tiny_configs import CONFIGS
 
-STEPS, BATCH, RATE, DECAY, EPSILON = 2, 6, 1e-3, 0.1, 1e-6
+STEPS, BATCH, RATE, DECAY = 2, 6, 1e-3, 0.1
+EPSILON = 1e-4
+"""Where a gradient is all but zero, Adam magnifies its rounding by the rate over this."""
 
 
 def config_of(name):

@@ -39,6 +39,7 @@ _NOTES = {
     "companions, and [the manifest](manifest.md) for what `--overwrite` replaces. "
     "In the sweep, `require_finite` is on by default.",
     "The rest of the mesh, for DCP": "See [Training checkpoints](training.md).",
+    "Computing new values, in this order": "See [Quantised weights, adapters and averages](formulas.md).",
     "Keys": "The default remap applies first, then `--select`, `--drop` and `--rename`.",
     "Storage": "See [Storage](storage.md). Prefect stores parameters in clear, so [the flows](service.md) "
     "take the name of a block in place of `--source-option` and `--dest-option`.",

@@ -1,5 +1,7 @@
 """The proof of --training-state is the next step: it must equal that of the run that was never stopped."""
 
+import copy
+
 import accelerate
 import pytest
 import torch
@@ -130,3 +132,18 @@ def test_verls_files_to_another_mesh_of_real_ranks(gloo_job, tmp_path):
     gloo_job("resume", tmp_path)
     for name in MODELS:
         assert_close(**torch.load(tmp_path / f"{name}.pt"))
+
+
+@pytest.mark.parametrize("moment", ["exp_avg", "exp_avg_sq"])
+def test_the_next_step_would_show_one_pair_of_swapped_moments(tmp_path, moment):
+    def save(model, optimizer, scheduler):
+        state = copy.deepcopy(resuming.state_of(model, optimizer, scheduler))
+        gate, up = (
+            state["optimizer"]["state"][f"model.layers.1.mlp.{x}_proj.weight"] for x in ("gate", "up")
+        )
+        gate[moment], up[moment] = up[moment], gate[moment]
+        resuming.dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+
+    expected = train_with_torch(model_of("llama"), save)
+    found = resume_with_torch(model_of("llama", trained=False), tmp_path)
+    assert max(float((found[key] - expected[key]).abs().max()) for key in expected) > 1e-4

@@ -77,7 +77,9 @@ def parameter_states(model: ModelState, ranks: Sequence[Partition]) -> Parameter
             if field != MASTER and all(map(_is_scalar, entries)):
                 found: Mapping[str, Entry] | str = dict.fromkeys(shapes, _agreed(field, entries, ranks))
             else:
-                found = _cut(entries, shapes, group, ranks, is_master=field == MASTER)
+                # With round-robin gradients, the places on record are those from before the shuffle.
+                has_places = field == MASTER and not model.is_round_robin
+                found = _cut(entries, shapes, group, ranks, has_places)
             if isinstance(found, str) and field == MASTER:
                 raise RequestError(
                     f"the master weights of group {group} do not fit the model's file: {found}"
@@ -105,7 +107,7 @@ def _agreed(field: str, entries: Sequence[Entry | None], ranks: Sequence[Partiti
 
 
 def _cut(
-    entries: Sequence[Entry | None], shapes: Shapes, group: str, ranks: Sequence[Partition], is_master: bool
+    entries: Sequence[Entry | None], shapes: Shapes, group: str, ranks: Sequence[Partition], has_places: bool
 ) -> dict[str, Entry] | str:
     """Or why they cannot be."""
     vectors = as_vectors(entries)
@@ -116,7 +118,7 @@ def _cut(
     else:
         gaps = [number_at(ranks[0].gaps, group, str(position)) or 0 for position in range(len(shapes))]
         runs = _consecutive_runs(vectors, shapes, gaps)
-        if is_master and not isinstance(runs, str):
+        if has_places and not isinstance(runs, str):
             runs = next(_misplaced(runs, vectors, group, ranks), runs)
     if isinstance(runs, str):
         return runs

@@ -25,6 +25,7 @@ class ModelState:
     aliases: dict[str, str]
     """For each further name of a tied parameter, its first."""
     world: int | None
+    is_round_robin: bool
     progress: Index
     """The scheduler and the counters."""
 
@@ -47,6 +48,10 @@ def model_state(name: str, index: Index) -> ModelState:
         buffers=set(_texts(below(index, "buffer_names")).values()),
         aliases=_texts(below(index, "shared_params")),
         world=number_at(index, "dp_world_size"),
+        is_round_robin=any(
+            path[-1:] == ("round_robin_gradients",) and isinstance(entry, Value) and entry.content
+            for path, entry in unfolded(below(index, "ds_config"))
+        ),
         progress={
             path: entry
             for path, entry in index.items()

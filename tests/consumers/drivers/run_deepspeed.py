@@ -92,7 +92,7 @@ def held(model):
     for name, parameter in model.named_parameters(remove_duplicate=False):
         with deepspeed.zero.GatheredParameters([parameter]):
             weights[name] = parameter.detach().clone()
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter.dtype != torch.float32:
             weights[name] = safe_get_full_fp32_param(parameter).detach().clone()
     for name, parameter in model.named_parameters():
         for moment in ("exp_avg", "exp_avg_sq") if parameter.requires_grad else ():

@@ -17,14 +17,14 @@ class Module(lightning.LightningModule):
     def __init__(self, folder):
         super().__init__()
         self.net = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", experts_implementation="eager"
+            folder, attn_implementation="eager", experts_implementation="eager", use_kernels=False
         )
 
     def training_step(self, tokens):
         return self.net(tokens, labels=tokens).loss
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-3, eps=1e-6, weight_decay=0.1)
+        optimizer = torch.optim.AdamW(self.parameters(), lr=1e-3, eps=1e-4, weight_decay=0.1)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (10 - step) / 10)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
