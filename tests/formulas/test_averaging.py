@@ -1,7 +1,9 @@
 """--average-with against torch in float64, bit for bit."""
 
 import functools
+import json
 import operator
+import shutil
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from tests.checkpoints import (
     save_json,
     save_llama,
 )
+from tests.families.tiny import tiny_model
 from tests.oracles import tiny_models
 from tests.oracles.quantised import SCHEMES, save_quantised, unpacked
 from tests.oracles.tiny_configs import CONFIGS
@@ -131,7 +134,9 @@ def test_integers_must_agree(tmp_path, out):
         ({"num_hidden_layers": 3}, r"layers\.2\..*: the source lacks it"),
         ({"vocab_size": 12}, r"float32 \[12, 32\], against the source's float32 \[11, 32\]"),
         ({"num_attention_heads": 4, "num_key_value_heads": 2}, "another model"),
-        ({"rope_theta": 5e5}, "rope_theta: 500000.0, against the source's 10000"),
+        ({"rope_theta": 5e5}, "rope_parameters: .*500000.0.*, against the source's .*10000"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters: .*linear"),
+        ({"hidden_act": "gelu"}, "hidden_act: gelu, against the source's silu"),
         ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "model_type: mistral"),
     ],
 )
@@ -184,3 +189,50 @@ def test_a_destination_cannot_be_an_input(llama, tmp_path):
     with pytest.raises(shardflow.RequestError):
         shardflow.convert(llama, other, average_with=other, overwrite=True)
     assert_same(read(other / "model.safetensors"), step(llama_state(LLAMA), 1))
+
+
+def with_settings(source, folder, **changes):
+    config = json.loads((shutil.copytree(source, folder) / "config.json").read_text())
+    return save_json(config | changes, folder / "config.json").parent
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("gpt2", "n_head", 2),
+        ("gpt2", "activation_function", "relu"),
+        ("granite", "residual_multiplier", 0.25),
+        ("gemma2", "sliding_window", 3),
+        ("starcoder2", "norm_epsilon", 0.1),
+    ],
+)
+def test_any_setting_that_is_not_known_to_be_harmless_must_agree(tmp_path, out, kind, name, value):
+    tiny_model(kind).save_pretrained(source := tmp_path / "source")
+    with pytest.raises(shardflow.RequestError, match=f"(?s)another model.*{name}: {value}, against"):
+        shardflow.convert(
+            source, out, average_with=with_settings(source, tmp_path / "other", **{name: value})
+        )
+    harmless = {
+        "use_cache": False,
+        "transformers_version": "4.0",
+        "trained_by": "a script",
+        "attn_pdrop": 0.5,
+    }
+    shardflow.convert(source, out, average_with=with_settings(source, tmp_path / "alike", **harmless))
+
+
+def test_the_rotary_settings_of_transformers_4_and_5_are_one_model(tmp_path, out):
+    old = save_llama(tmp_path / "old", rope_theta=500.0)
+    new = save_llama(tmp_path / "new", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    for folder, text in ((old, "{}"), (new, "[]")):
+        (folder / "tokenizer.json").write_text(text)
+    assert (
+        f"{new}/model.safetensors has another tokenizer.json than the source"
+        in shardflow.convert(old, out, average_with=new).warnings
+    )
+
+
+def test_adapters_are_not_averaged(tmp_path, out):
+    files = [save({"q.lora_A.weight": torch.ones(2, 2)}, tmp_path / f"{name}.pt") for name in "ab"]
+    with pytest.raises(shardflow.RequestError, match="cannot average LoRA adapters"):
+        shardflow.convert(files[0], out, average_with=files[1])

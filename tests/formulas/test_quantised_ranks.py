@@ -198,3 +198,52 @@ def test_ranks_that_were_quantised_one_by_one_can_only_be_dequantised(tmp_path, 
     assert torch.equal(
         weights(out)[key], torch.cat([unpacked(scheme, rank)[key] for rank in (first, second)], 1)
     )
+
+
+def test_scales_as_bytes_do_not_go_to_vllm(tmp_path, out):
+    source = save_quantised(tmp_path / "source", BlockFp8(128, torch.uint8), **FP8_SIZES)
+    with pytest.raises(shardflow.RequestError, match="stored as uint8 for plain numbers"):
+        shardflow.convert(source, out, layout="vllm")
+
+
+def test_a_tolerance_is_for_values_and_not_for_scales(tmp_path):
+    first, second = (save_quantised(tmp_path / name, BlockFp8()) for name in "ab")
+    state = {key: each * 4 if "scale" in key else each.clone() for key, each in weights(first).items()}
+    save(state, second / "model.safetensors")
+    assert not shardflow.compare(first, second, atol=0.01).equal
+
+
+def test_the_quantisers_own_file_tells_gptqs_format(tmp_path, out):
+    folders = [save_quantised(tmp_path / name, SCHEMES[name]) for name in ("gptq", "gptq v2")]
+    for folder in folders:
+        config = json.loads((folder / "config.json").read_text())
+        save_json(config["quantization_config"], folder / "quantize_config.json")
+        del config["quantization_config"]["checkpoint_format"]
+        save_json(config, folder / "config.json")
+    assert not shardflow.compare(*folders).equal
+    assert_same(
+        shardflow.load(folders[1], dequantize=True), unpacked(SCHEMES["gptq v2"], weights(folders[1]))
+    )
+
+
+@pytest.mark.parametrize("options", [{"dequantize": True}, {"tp": 2}], ids=str)
+def test_autogptqs_biases_are_left_out_if_they_are_zero(tmp_path, out, options):
+    source = save_quantised(tmp_path / "source", SCHEMES["gptq"])
+    expected = read_ranks(shardflow.convert(source, tmp_path / "expected", **options))
+    state = {key: each.clone() for key, each in weights(source).items()}
+    scales = {key: each for key, each in state.items() if key.endswith(".scales")}
+    state |= {key.replace(".scales", ".bias"): torch.zeros_like(each[0]) for key, each in scales.items()}
+    save(state, source / "model.safetensors")
+    assert_same(read_ranks(shardflow.convert(source, out, **options)), expected)
+    shardflow.verify(out, against=source)
+    state["model.layers.1.mlp.up_proj.bias"][3] = 1
+    save(state, source / "model.safetensors")
+    with pytest.raises(shardflow.RequestError, match=r"up_proj\.bias: is not zero"):
+        shardflow.convert(source, tmp_path / "refused", **options)
+
+
+def test_quantised_experts_are_not_stacked_for_from_pretrained(tmp_path, out):
+    source = save_tiny(tmp_path / "source", SCHEMES["fp8 per channel"], "mixtral")
+    ranks = shardflow.convert(source, tmp_path / "ranks", tp=2).dest
+    with pytest.raises(shardflow.RequestError, match="would load quantised experts without their scales"):
+        shardflow.convert(ranks, out, layout_option="experts=stacked")

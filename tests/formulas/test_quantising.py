@@ -7,10 +7,13 @@ import torch
 import transformers
 from compressed_tensors.quantization import QuantizationArgs, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import shardflow
+from shardflow.planning.quantising import LOADED_TYPES
 from tests.checkpoints import assert_same, distinct, llama_state, read, read_ranks, save, save_llama
 from tests.families.tiny import logits_of, tiny_model
+from tests.oracles import tiny_models
 from tests.oracles.adapters import trained
 from tests.oracles.quantised import CONFIG, FP8, SCHEMES, BlockFp8, is_linear, unpacked
 
@@ -72,15 +75,24 @@ def test_as_compressed_tensors_quantises(tmp_path, out, choice, changes, memory)
 
 
 @pytest.mark.parametrize("choice", CHOICES)
-@pytest.mark.parametrize(
-    "kind", ["llama", "qwen3_moe", "mixtral", "phi3", "gemma2", "qwen2_moe", "llava", "qwen3_5_moe"]
-)
+@pytest.mark.parametrize("kind", LOADED_TYPES)
 def test_transformers_loads_the_release(tmp_path, out, kind, choice):
     model = tiny_model(kind).bfloat16()
     model.save_pretrained(source := tmp_path / "source")
     result = shardflow.convert(source, out, quantize=choice)
     changed = list(result.verification.quantisation_error)
-    spared = ("embed", "lm_head", "norm", "vision", "visual", "projector", ".gate.", "expert_gate")
+    spared = (
+        "embed",
+        "lm_head",
+        "norm",
+        "vision",
+        "visual",
+        "projector",
+        ".gate.",
+        "expert_gate",
+        "in_proj_a",
+        "in_proj_b",
+    )
     assert changed
     assert not [key for key in changed if any(name in key for name in spared)]
 
@@ -197,3 +209,44 @@ def test_refusals(tmp_path, out, options, words):
 def test_without_a_config_nothing_tells_the_linear_layers(tmp_path, out):
     with pytest.raises(shardflow.RequestError, match="needs a config that transformers knows"):
         shardflow.convert(save({"w": torch.ones(4, 4)}, tmp_path / "m.pt"), out, quantize="fp8-block")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v32"])
+def test_transformers_finds_every_scale_where_it_keeps_the_weights_quantised(
+    tmp_path, out, monkeypatch, kind
+):
+    """As on a GPU, where it replaces only some modules. DeepSeek-V3.2 keeps some in float32."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    (model := tiny_model(kind).bfloat16()).save_pretrained(source := tmp_path / "source")
+    result = shardflow.convert(source, out, quantize="fp8-block")
+    assert any("no test has loaded" in text for text in result.warnings) == (kind not in LOADED_TYPES)
+    loaded, report = type(model).from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    assert any(parameter.dtype == FP8 for parameter in loaded.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("falcon", "no plain nn.Linear"), ("granitemoe", "stacked experts")]
+)
+def test_what_transformers_would_load_without_its_scales_is_refused(tmp_path, out, kind, words):
+    tiny_model(kind).bfloat16().save_pretrained(tmp_path / "source")
+    with pytest.raises(shardflow.RequestError, match=words):
+        shardflow.convert(tmp_path / "source", out, quantize="fp8-block")
+
+
+def test_a_trainers_stacked_experts_need_the_saved_names(tmp_path, out):
+    source = tiny_models.folder(tmp_path, "qwen3_moe", stacked=True)
+    with pytest.raises(shardflow.RequestError, match="--layout hf writes a key for each expert"):
+        shardflow.convert(source, out, quantize="fp8-channel")
+    shardflow.convert(source, out, quantize="fp8-channel", layout="hf")
+    assert "model.layers.0.mlp.experts.3.up_proj.weight_scale" in weights(out)
+
+
+def test_sparing_a_part_of_what_vllm_fuses_draws_a_warning(tmp_path, out):
+    def warnings(glob):
+        return shardflow.convert(
+            saved(tmp_path / "source"), out, quantize="fp8-block", keep_dtype=glob, dry_run=True
+        ).warnings
+
+    assert "vLLM cannot load this" in warnings("*.k_proj.weight")[0]
+    assert not warnings("*.[qkv]_proj.weight")

@@ -102,6 +102,8 @@ def _quantised_objection(scheme: Scheme, model: Model | None) -> str:
         return (
             f"vllm holds only block FP8 (128x128) with dynamic activations, not {scheme.name} as it is here"
         )
+    if "uint8" in scheme.slots[1].dtypes:
+        return "vllm would take scales that are stored as uint8 for plain numbers, so they need --dequantize"
     if model and model.family not in FP8_FAMILIES:
         return f"vllm holds block FP8 only for {either(FP8_FAMILIES)}"
     return ""

@@ -1,34 +1,20 @@
 """Where an adapter changes the model itself: a grown vocabulary, a head of its own, and the tokenizer."""
 
-import contextlib
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from shardflow.errors import RequestError
-from shardflow.index.entries import Rank
 from shardflow.layouts.hf import HF
 from shardflow.mapping.adapter_keys import AdapterTensors
 from shardflow.mapping.identify import layout_of
 from shardflow.mapping.preparation import Prepared
-from shardflow.mapping.references import from_table, from_transformers
+from shardflow.mapping.references import skeleton_for
 from shardflow.mapping.unpacking import commonest_float
-from shardflow.models.configs import HF_FAMILIES, Config
-from shardflow.models.skeleton import Skeleton, UnknownModelError
+from shardflow.models.configs import Config
+from shardflow.models.skeleton import Skeleton
 from shardflow.schema.recipe import Recipe
-from shardflow.source.sidecars import Description, own_first, with_config
+from shardflow.source.sidecars import own_first, with_config
 from shardflow.wording import some
-
-
-def skeleton_for(description: Description, rank: Rank) -> Skeleton | None:
-    """The model that the config describes, if anything can tell it."""
-    config, model = description.config, description.model
-    if config is None:
-        return None
-    if model and model.family in HF_FAMILIES:
-        return from_table(model, config, rank)
-    with contextlib.suppress(UnknownModelError):
-        return max(from_transformers(config), key=lambda each: sum(map(each.has, rank)))
-    return None
 
 
 def adapted(prepared: Prepared, adapters: Sequence[AdapterTensors], recipe: Recipe) -> Prepared:
@@ -38,12 +24,17 @@ def adapted(prepared: Prepared, adapters: Sequence[AdapterTensors], recipe: Reci
         if not tensors.saved or (skeleton := skeleton_for(source.description, ranks[0])) is None:
             continue
         is_whole = len(ranks) == 1 and layout_of(source, ranks, recipe) is HF
-        if tie := _broken_tie(skeleton, tensors):
+        if broken := _broken_ties(skeleton, tensors):
+            untying = f"{tensors.adapter.url} unties {some(sorted(broken[0]))}"
             if number or not is_whole:
-                advice = "Convert to one rank of hf first, and then merge it by itself."
-                raise RequestError(f"{tensors.adapter.url} unties {some(sorted(tie))}", advice=advice)
-            prepared = _untied(prepared, skeleton, tie)
-            skeleton = replace(skeleton, ties=[each for each in skeleton.ties if not each & tie])
+                raise RequestError(
+                    untying, advice="Convert to one rank of hf first, and then merge it by itself."
+                )
+            prepared, skeleton = _untied(prepared, skeleton)
+            if _broken_ties(skeleton, tensors) or "relative_attention_num_buckets" in (
+                source.description.config or {}
+            ):
+                raise RequestError(f"{untying}, and this model's config cannot say just that")
         if is_whole:
             prepared = _reshaped(prepared, skeleton, tensors)
     return prepared
@@ -64,24 +55,25 @@ def _with_tokenizer(prepared: Prepared, tensors: AdapterTensors) -> Prepared:
     return replace(prepared, source=source, warnings=(*prepared.warnings, *warnings))
 
 
-def _broken_tie(skeleton: Skeleton, tensors: AdapterTensors) -> Set[str]:
-    """peft trains a copy of each of `modules_to_save`, and that is tied to nothing."""
+def _broken_ties(skeleton: Skeleton, tensors: AdapterTensors) -> list[Set[str]]:
+    """peft trains a copy of each of `modules_to_save`, and that is tied to nothing outside itself."""
     settings = tensors.adapter.settings
-    copies = {
-        skeleton.own_name(key) for key in tensors.saved if settings.trains_a_copy_of(key.rpartition(".")[0])
-    }
-    broken = () if settings.ensure_weight_tying else (tie for tie in skeleton.ties if tie & copies)
-    return frozenset(key for tie in broken for key in tie)
+    copies = {skeleton.own_name(key): settings.copied_module(key) for key in tensors.saved}
+    broken = [tie for tie in skeleton.ties if len({copies.get(key) for key in tie}) > 1]
+    return [] if settings.ensure_weight_tying else broken
 
 
-def _untied(prepared: Prepared, skeleton: Skeleton, tie: Set[str]) -> Prepared:
+def _untied(prepared: Prepared, skeleton: Skeleton) -> tuple[Prepared, Skeleton]:
+    """One setting undoes all ties, so each tied key gets a tensor of its own."""
     keys, (rank,) = prepared.remapped, prepared.remapped.ranks
-    held = {skeleton.own_name(key): key for key in rank if skeleton.own_name(key) in tie}
-    if original := next(iter(held.values()), None):
-        added = sorted(tie - held.keys())
-        ranks = [rank | dict.fromkeys(added, rank[original])]
-        keys = replace(keys, ranks=ranks, origins=keys.origins | dict.fromkeys(added, keys.origins[original]))
-    return _with_setting(replace(prepared, remapped=keys), "tie_word_embeddings", False)
+    prepared = _with_setting(prepared, "tie_word_embeddings", False)
+    after = skeleton_for(prepared.source.description, rank) or skeleton
+    held, originals = {skeleton.own_name(key): key for key in rank}, dict[str, str]()
+    for tie in (tie for tie in skeleton.ties if tie not in after.ties and not tie.isdisjoint(held)):
+        originals |= dict.fromkeys(sorted(tie - held.keys()), held[min(tie & held.keys())])
+    ranks = [rank | {key: rank[original] for key, original in originals.items()}]
+    origins = keys.origins | {key: keys.origins[original] for key, original in originals.items()}
+    return replace(prepared, remapped=replace(keys, ranks=ranks, origins=origins)), after
 
 
 def _reshaped(prepared: Prepared, skeleton: Skeleton, tensors: AdapterTensors) -> Prepared:

@@ -123,7 +123,8 @@ def _sorted(adapter: Adapter, keys: Remapped) -> AdapterTensors:
             problems.append((held.origin, f"{earlier.origin} stands for the same tensor"))
         found.saved[name] = held
     if len(several := sorted(filter(None, names))) > 1:
-        advice = f"Leave out all but one, as with --drop '*.{several[-1]}.*'."
+        advice = f"Leave out all but one, as with --drop '*.{several[-1]}.*'. "
+        advice += f"An embedding's also needs --drop '*.{several[-1]}'."
         raise RequestError(
             f"the checkpoint has several adapters, and could mean {either(several)}", advice=advice
         )

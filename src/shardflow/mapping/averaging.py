@@ -4,29 +4,30 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from shardflow.errors import RequestError
-from shardflow.index.key_names import matches
+from shardflow.index.key_names import is_adapter, matches
 from shardflow.layouts.hf import HF
 from shardflow.layouts.plain import PLAIN
 from shardflow.mapping.binding import MappedSource, bind
+from shardflow.mapping.config_differences import differences
 from shardflow.mapping.conflicts import head_conflicts
 from shardflow.mapping.formulas import Agreed, Formula, Read, Sum
 from shardflow.mapping.identify import identify
 from shardflow.mapping.keymap import Operand
 from shardflow.mapping.preparation import Prepared
-from shardflow.models.configs import Config, rotary
 from shardflow.schema.recipe import Recipe
 from shardflow.wording import Problem, count
 
-_SETTINGS = (
-    "model_type", "num_attention_heads", "num_key_value_heads", "hidden_act", "hidden_activation",
-    "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "num_experts_per_tok",
-)  # fmt: skip
-"""No shape shows these, and they change what the weights mean."""
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 def averaged(mapped: MappedSource, others: Sequence[Prepared], recipe: Recipe) -> MappedSource:
     if not others:
         return mapped
+    if factors := list(filter(is_adapter, mapped.remapped.ranks[0])):
+        headline = (
+            f"cannot average LoRA adapters, such as {factors[0]}: the mean of A and B is not that of B @ A"
+        )
+        raise RequestError(headline, advice="Merge each into its base first, and average the results.")
     weights = recipe.average_weights or (1.0,) * (len(others) + 1)
     shares = [weight / sum(weights) for weight in weights]
     sides = [_bound_alike(other, mapped, recipe) for other in others]
@@ -48,6 +49,19 @@ def averaged(mapped: MappedSource, others: Sequence[Prepared], recipe: Recipe) -
         for other, side in zip(others, sides, strict=True)
         for text in side.warnings
     ]
+    warnings += [
+        f"{other.source.url} has another {name} than the source"
+        for other in others
+        for name in _VOCABULARIES
+        if len(
+            {
+                file.data
+                for each in (mapped.identity, other.source)
+                if (file := each.description.sidecars.get(name))
+            }
+        )
+        > 1
+    ]
     return replace(mapped, computation=computation, warnings=[*mapped.warnings, *warnings])
 
 
@@ -64,9 +78,9 @@ def _bound_alike(other: Prepared, like: MappedSource, recipe: Recipe) -> MappedS
         identity = replace(identity, model=replace(identity.model, has_head=False))
     mapped = other.finish(bind(source, identity, remapped, recipe))
     headline = f"cannot average with {source.url}"
-    if differences := list(_of_models(like, mapped)):
+    if unlike := list(_of_models(like, mapped)):
         advice = "If they are one model all the same, give its config with --model."
-        raise RequestError(f"{headline}, which is another model", differences, advice)
+        raise RequestError(f"{headline}, which is another model", unlike, advice)
     problems = list(mapped.problems) or list(_of_tensors(like, mapped))
     if mapped.arrangement.tp > 1:
         problems += [(key, "no rule tells how it was split") for key in mapped.unknown]
@@ -78,9 +92,7 @@ def _bound_alike(other: Prepared, like: MappedSource, recipe: Recipe) -> MappedS
 def _of_models(ours: MappedSource, theirs: MappedSource) -> Iterator[str]:
     own, other = ours.identity, theirs.identity
     if own.description.config and other.description.config:
-        first, second = _settings(own.description.config), _settings(other.description.config)
-        differing = (name for name in first if name in second and first[name] != second[name])
-        yield from (f"{name}: {second[name]}, against the source's {first[name]}" for name in differing)
+        yield from differences(own.description.config, other.description.config)
     if own.model and other.model:
         yield from head_conflicts(other.model, own.model)
         if (own.model.rope or "v2") != (other.model.rope or "v2"):
@@ -93,17 +105,6 @@ def _of_models(ours: MappedSource, theirs: MappedSource) -> Iterator[str]:
         and {own.layout.name, other.layout.name} != {HF.name, PLAIN.name}
     ):
         yield f"without a table, {other.layout.name} cannot be matched with {own.layout.name}"
-
-
-def _settings(config: Config) -> dict[str, object]:
-    text = config.get("text_config")
-    fields = {**(text if isinstance(text, dict) else {}), **config}
-    theta, scaling = rotary(fields)
-    found = {name: fields[name] for name in _SETTINGS if fields.get(name) is not None}
-    if any(fields.get(name) for name in ("rope_theta", "rope_parameters")):
-        found |= {"rope_theta": theta, "rope_type": scaling.get("rope_type", "default")}
-        found |= {"the rotary scaling's factor": scaling.get("factor")}
-    return found
 
 
 def _of_tensors(ours: MappedSource, theirs: MappedSource) -> Iterator[Problem]:

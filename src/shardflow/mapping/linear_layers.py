@@ -4,15 +4,17 @@ import re
 
 from shardflow.errors import RequestError
 from shardflow.layouts.table import Row
-from shardflow.mapping.adapted_model import skeleton_for
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Module
 from shardflow.mapping.model_keys import transformers_rows
+from shardflow.mapping.references import skeleton_for
 from shardflow.models.configs import HF_FAMILIES
 from shardflow.models.skeleton import Skeleton
 
 _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 _ROUTER = re.compile(r"(^|\.)(router|wg|gate|\w+_gate)\.")
+_TOO_SMALL = re.compile(r"\.in_proj_(a|b|ba)\.")
+"""A gated delta net has one row for each head in these, and vLLM fuses them."""
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 
@@ -38,7 +40,9 @@ def _is_linear(row: Row, mapped: MappedSource, skeleton: Skeleton) -> bool:
     name, weight = skeleton.own_name(row.key), mapped.arrangement.weights[row.parts[0]]
     if len(weight.axes) < 2 or not weight.dtype.castable:
         return False
-    if not _IN_A_LAYER.search(name) or _ROUTER.search(name):
+    if not _IN_A_LAYER.search(name) or _ROUTER.search(name) or _TOO_SMALL.search(name):
+        return False
+    if skeleton.needs_float32(name, "float16"):  # transformers would not look for their scales
         return False
     if (model := mapped.identity.description.model) and model.family in HF_FAMILIES:
         return not row.is_extra or skeleton.has(row.key)  # their layers have no other kind of matrix

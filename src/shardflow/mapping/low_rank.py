@@ -26,6 +26,8 @@ def low_rank(
             f"use_dora is {bool(settings.use_dora)}, but it has {'no ' * bool(settings.use_dora)}magnitudes"
         )
     b, a = (held[role].tensor for role in pair)
+    if not (a.nbytes and b.nbytes):
+        return "its matrices are empty, as when ZeRO-3 has not gathered them"
     if len(a.shape) != 2 or len(b.shape) != 2 or len(shape) not in (2, 3):
         return "only matrices are merged, and no convolutions"
     rank = settings.rank_of(name) * (shape[0] if len(shape) == 3 else 1)

@@ -77,8 +77,12 @@ def _prepared_alike(other: Source, source: Source, recipe: Recipe, kept: KeptNam
 
 def _need(own: Prepared, others: list[Prepared], recipe: Recipe) -> _Need:
     if recipe.training_state:
-        layouts = [layout_of(own.source, own.remapped.ranks, recipe), own.source.stated_target]
-        return "built-in" if any(each and is_a_consumers(each) for each in layouts) else "derived"
+        layout = layout_of(own.source, own.remapped.ranks, recipe)
+        return (
+            "built-in"
+            if any(map(is_a_consumers, (layout, own.source.stated_target or layout)))
+            else "derived"
+        )
     if not (recipe.adapter or others):
         return "derived" if recipe.quantize else "nothing"
     sides = [own, *others]

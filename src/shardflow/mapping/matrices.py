@@ -84,6 +84,8 @@ def _matrix(rank: Rank, name: str, scheme: Scheme) -> Dequantised | str:
             found = f"{tensor.dtype} {list(tensor.shape)}"
             wanted = f"{either(slot.dtypes)} {list(expected[0])}"
             return f"in {scheme.name} its {_leaf(slot, name)} would be {wanted}, but is {found}"
+    scales = replace(scheme.slots[1], dtypes=(tensors["scales"].dtype.name,))
+    scheme = replace(scheme, slots=(values, scales, *scheme.slots[2:]))
     return Dequantised.of(swapped(stored) if scheme.transposed else stored, scheme, tensors)
 
 

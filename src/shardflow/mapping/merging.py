@@ -1,5 +1,6 @@
 """Merging adapters: each becomes an operand, and the tensors that it changes get formulas."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,17 +11,19 @@ from shardflow.index.entries import Rank
 from shardflow.index.tensors import LowRank, Repeated, Tensor
 from shardflow.layouts.hf import HF
 from shardflow.layouts.table import Form, Row
-from shardflow.mapping.adapted_model import skeleton_for
 from shardflow.mapping.adapter_keys import AdapterTensors, Held
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.formulas import Formula, Read, Rescaled, Statistic, Sum
 from shardflow.mapping.keymap import Arrangement, Operand, Weight
 from shardflow.mapping.low_rank import low_rank
 from shardflow.mapping.model_keys import transformers_rows
+from shardflow.mapping.references import skeleton_for
 from shardflow.mapping.tabulation import table
 from shardflow.models.configs import HF_FAMILIES
 from shardflow.models.skeleton import Kind, Skeleton
 from shardflow.wording import Problem, count, some
+
+_NUMBERS = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 
 
 def merged(mapped: MappedSource, adapters: Sequence[AdapterTensors]) -> MappedSource:
@@ -69,6 +72,9 @@ class _Merge:
         self._with_products = set(mapped.computation.with_products)
         self._absorbed = dict(mapped.absorbed)
         self._problems: list[Problem] = []
+        self._warnings: list[str] = []
+        self._replaced: set[str] = set()
+        """Canonical tensors."""
         self._updates: dict[str, LowRank] = {}
         """By the model's key."""
 
@@ -77,7 +83,7 @@ class _Merge:
             self._replace(key, held)
         for target in self._targets():
             self._update(*target)
-        self._problems += [*self._unclear_squares(), *self._unclear_ties()]
+        self._problems += [*self._unclear_squares(), *self._unclear_ties(), *self._missing_copies()]
         url, mapped = self._tensors.adapter.url, self._mapped
         if self._problems or not self._rank:
             advice = (
@@ -92,12 +98,14 @@ class _Merge:
             with_products=self._with_products,
         )
         self._absorbed |= dict.fromkeys(self._tensors.frozen, ((), "dropped: the adapter has a trained copy"))
-        warnings = [*mapped.warnings, *self._tie_warnings()]
+        warnings = [*mapped.warnings, *self._warnings, *self._tie_warnings(), *self._gaps()]
         return replace(mapped, computation=computation, absorbed=self._absorbed, warnings=warnings)
 
     def _row(self, key: str, origin: str, shape: Shape | None = None) -> Row | None:
         """The model's, if it has that tensor, and in that shape."""
-        row = self._rows.get(key) or self._rows.get(self._skeleton.own_name(key) if self._skeleton else "")
+        row = self._rows.get(key) or self._rows.get(
+            self._skeleton.own_name(key) if self._skeleton else HF.table.prefix + key
+        )
         if row is None:
             self._problems.append((origin, "the model has no such tensor"))
         elif shape is not None and shape != (own := self._base.stored_shape(row)):
@@ -118,6 +126,11 @@ class _Merge:
             old, new = self._base.weights[row.parts[0]].dtype, held.tensor.dtype
             if old != new and not (old.castable and new.castable):
                 self._problems.append((held.origin, f"{new}, but the model's is {old}"))
+            if not self._formulas.keys().isdisjoint(set(row.parts) - self._replaced):
+                self._warnings.append(
+                    f"the adapter has all of {key}, which replaces what was averaged or merged before"
+                )
+            self._replaced.update(row.parts)
             self._formulas |= self._add(row, held.tensor, "saved")
             self._with_products -= set(row.parts)
             self._absorbed[held.origin] = row.parts, "taken from the adapter"
@@ -150,7 +163,9 @@ class _Merge:
         if (row := self._row(key, origin)) is None:
             return
         is_transposed = self._kind(key) in ("conv1d", "transposed experts")
-        if self._skeleton is None and self._mapped.identity.model is None:
+        if len(self._base.stored_shape(row)) == 3:
+            is_transposed = is_transposed or self._settings.has_old_experts
+        elif self._skeleton is None and self._mapped.identity.model is None:
             is_transposed = bool(self._settings.fan_in_fan_out)
         update = low_rank(held, name, self._base.stored_shape(row), self._settings, is_transposed)
         if isinstance(update, str) or not self._base.weights[row.parts[0]].dtype.castable:
@@ -190,6 +205,25 @@ class _Merge:
                 Statistic("norm", self._formulas[part], shape, block, row.key), read
             )
 
+    def _missing_copies(self) -> Iterator[Problem]:
+        for key, row in self._rows.items():
+            is_learned = key.endswith(("weight", "bias"))
+            if is_learned and self._settings.copied_module(key) and self._replaced.isdisjoint(row.parts):
+                yield key, "it is among modules_to_save, but the adapter lacks it"
+
+    def _gaps(self) -> Iterator[str]:
+        """As in a file that was cut short, or an adapter of a model with fewer layers."""
+        kinds = {_NUMBERS.sub("", key) for key in self._updates}
+        alike = (key for key in self._rows if key not in self._updates and _NUMBERS.sub("", key) in kinds)
+        lacking = [
+            key
+            for key in alike
+            if self._settings.targets_every_layer(key.removesuffix(".weight"))
+            and not self._settings.copied_module(key)
+        ]
+        if lacking:
+            yield f"the adapter's config targets {some(lacking)}, but it has no update for them"
+
     def _unclear_squares(self) -> Iterator[Problem]:
         """With Conv1D and linear layers among its targets, peft saves `fan_in_fan_out` of only the last."""
         plain = {key: each for key, each in self._updates.items() if not self._is_embedding(key)}
@@ -217,7 +251,12 @@ class _Merge:
 
     def _tied_updates(self) -> list[str]:
         tied = {row.parts for row in self._rows.values() if row.tied}
-        return [key for key in self._updates if key in self._rows and self._rows[key].parts in tied]
+        names = {key for tie in self._skeleton.ties for key in tie} if self._skeleton else set()
+        return [
+            key
+            for key in self._updates
+            if key in names or (key in self._rows and self._rows[key].parts in tied)
+        ]
 
     def _tie_warnings(self) -> Iterator[str]:
         if keys := self._tied_updates():

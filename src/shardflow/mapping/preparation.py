@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from shardflow.errors import RequestError
 from shardflow.index.dtypes import DType
 from shardflow.index.tensors import Dequantised, Tensor
-from shardflow.layouts.table import COPY
+from shardflow.layouts.table import COPY, Constant
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.identify import layout_of
 from shardflow.mapping.key_rules import Omission, Reason
@@ -34,7 +34,7 @@ class Prepared:
         if (quantisation := self.quantisation) is None:
             return mapped
         mapped = replace(_with_slots_accounted(mapped, quantisation), quantisation=quantisation)
-        mapped = _with_attention_scales(mapped, quantisation)
+        mapped = _with_idle_biases(_with_attention_scales(mapped, quantisation), quantisation.idle_biases)
         if not quantisation.is_kept:
             steps = (
                 (f"dequantised from {' and '.join(quantisation.schemes)}",) if quantisation.origins else ()
@@ -115,6 +115,20 @@ def _with_slots_accounted(mapped: MappedSource, quantisation: Quantisation) -> M
         remapped=replace(keys, ranks=ranks, origins=origins, left_out=left_out),
         arrangement=replace(before, constants=tuple(constants)),
         absorbed=absorbed,
+    )
+
+
+def _with_idle_biases(mapped: MappedSource, biases: Remapped) -> MappedSource:
+    keys, before = mapped.remapped, mapped.arrangement
+    ranks = [rank | own for rank, own in zip(keys.ranks, biases.ranks, strict=True)]
+    zeros = (
+        Constant(key, t.dtype, t.shape, bytes(t.nbytes), "zero, as the model has no such bias")
+        for key, t in biases.ranks[0].items()
+    )
+    return replace(
+        mapped,
+        remapped=replace(keys, ranks=ranks, origins=keys.origins | biases.origins),
+        arrangement=replace(before, constants=(*before.constants, *zeros)),
     )
 
 

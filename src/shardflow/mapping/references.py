@@ -17,12 +17,13 @@ from shardflow.mapping.keymap import Arrangement, Weight
 from shardflow.mapping.remap import remap_keys
 from shardflow.mapping.tabulation import table
 from shardflow.mapping.yielding import named_by_rules
-from shardflow.models.configs import Config, task_head
+from shardflow.models.configs import HF_FAMILIES, Config, task_head
 from shardflow.models.family import names_of
 from shardflow.models.model import Model
 from shardflow.models.skeleton import Skeleton, UnknownModelError
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source, read_source
+from shardflow.source.sidecars import Description
 from shardflow.storage.locate import locate, options_for
 
 _HEAD = "lm_head.weight"
@@ -64,6 +65,18 @@ def from_table(model: Model, config: Config, rank: Rank) -> Skeleton:
         passes_over=lambda key: key.endswith("rotary_emb.inv_freq"),
         own_name=lambda key: prefixed if (prefixed := HF.table.prefix + key) in shapes else key,
     )
+
+
+def skeleton_for(description: Description, rank: Rank) -> Skeleton | None:
+    """The model that the config describes, if anything can tell it."""
+    config, model = description.config, description.model
+    if config is None:
+        return None
+    if model and model.family in HF_FAMILIES:
+        return from_table(model, config, rank)
+    with contextlib.suppress(UnknownModelError):
+        return max(from_transformers(config), key=lambda each: sum(map(each.has, rank)))
+    return None
 
 
 def from_stated_weights(source: Source, recipe: Recipe) -> Skeleton | None:

@@ -11,9 +11,11 @@ from shardflow.index.dtypes import CASTABLE, DTYPES, DType
 from shardflow.index.entries import Rank
 from shardflow.index.key_names import is_quantised_part
 from shardflow.index.tensors import Dequantised, OnDisk
+from shardflow.layouts.settings import SettingsFile
 from shardflow.layouts.table import Constant
 from shardflow.layouts.vllm import unset_scale
 from shardflow.mapping.matrices import with_matrices
+from shardflow.mapping.references import skeleton_for
 from shardflow.mapping.remap import Remapped
 from shardflow.models.configs import Config
 from shardflow.models.quantisation import schemes_of
@@ -22,6 +24,7 @@ from shardflow.source.sidecars import MODELOPT_FILE, QUANTISER_FILES, Descriptio
 from shardflow.wording import Problem, some
 
 _ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")
+_GPTQ_FORMAT = ("checkpoint_format", "format")
 _VLLM_SCALE = re.compile(r"\.attn\.(q|k|v|prob)_scale$")
 
 
@@ -38,6 +41,8 @@ class Quantisation:
     """The source's names for the tensors of each of the first rank's matrices."""
     attention_scales: Remapped
     """For a quantised KV cache."""
+    idle_biases: Remapped
+    """AutoGPTQ gives every layer a bias. Where the model has none, it must be zero."""
     is_kept: bool = False
     """The matrices are written as they are stored, and not dequantised."""
 
@@ -85,10 +90,29 @@ def unpack(source: Source, remapped: Remapped) -> tuple[Source, Remapped, Quanti
         key: slots[tensor][0] if isinstance(tensor, Dequantised) else remapped.origins[key]
         for key, tensor in ranks[0].items()
     }
+    idle = _idle_biases(description, settings, ranks[0])
+    biases = Remapped(
+        [{key: rank.pop(key) for key in idle if key in rank} for rank in ranks],
+        {key: origins.pop(key) for key in idle},
+    )
     dropped = {name for key in remapped.dropped for each in schemes if (name := each.slots[0].matrix_of(key))}
     plain = replace(remapped, ranks=ranks, origins=origins, dropped=remapped.dropped | dropped)
-    quantisation = Quantisation(settings, description, model_dtype(description, ranks[0]), slots, attention)
+    quantisation = Quantisation(
+        settings, description, model_dtype(description, ranks[0]), slots, attention, biases
+    )
     return replace(source, description=_without_quantisation(description)), plain, quantisation
+
+
+def _idle_biases(description: Description, settings: Config, rank: Rank) -> list[str]:
+    biases = [key for key in rank if isinstance(rank.get(key.removesuffix("bias") + "weight"), Dequantised)]
+    if not biases or str(settings.get("quant_method")).lower() != "gptq":
+        return []
+    model = skeleton_for(description, rank)
+    return [
+        key
+        for key in biases
+        if model and not model.has(key) and model.has(key.removesuffix("bias") + "weight")
+    ]
 
 
 def stated_settings(source: Source) -> tuple[Config, str]:
@@ -96,7 +120,7 @@ def stated_settings(source: Source) -> tuple[Config, str]:
     description = source.description
     stated, file = (description.config or {}).get("quantization_config"), description.quantiser_file
     if isinstance(stated, dict) and stated:
-        return stated, description.origin
+        return _with_gptq_format(stated, file, description.origin), description.origin
     if file is None:
         advice = "Give the quantised model's config with --model."
         raise RequestError(f"{source.url} is quantised, but no quantization_config says how", advice=advice)
@@ -104,6 +128,16 @@ def stated_settings(source: Source) -> tuple[Config, str]:
         return {"quant_method": "gptq" if "desc_act" in file.json else "awq", **file.json}, file.url
     inner = file.json.get("quantization")
     return {"quant_method": "modelopt", **(inner if isinstance(inner, dict) else file.json)}, file.url
+
+
+def _with_gptq_format(stated: Config, file: SettingsFile | None, origin: str) -> Config:
+    """The quantiser's own file may be the only one to tell it."""
+    own = {name: file.json[name] for name in _GPTQ_FORMAT if name in file.json} if file else {}
+    if file and any(
+        str(stated.get(name, value)).lower() != str(value).lower() for name, value in own.items()
+    ):
+        raise RequestError(f"{origin} and {file.url} disagree on the format of the quantised weights")
+    return {**own, **stated} if str(stated.get("quant_method")).lower() == "gptq" else stated
 
 
 def _without_quantisation(description: Description) -> Description:

@@ -12,10 +12,9 @@ from shardflow.models.configs import Config, Size
 from shardflow.wording import field_faults, one_line
 
 _NO_EFFECT_ON_A_MERGE = """
-    auto_mapping base_model_name_or_path revision task_type inference_mode peft_version runtime_config
-    exclude_modules layers_to_transform layers_pattern lora_dropout bias lora_bias megatron_core
-    qalora_group_size eva_config velora_config loftq_config corda_config astra_config lora_ga_config
-    target_modules
+    auto_mapping base_model_name_or_path revision task_type inference_mode runtime_config layers_pattern
+    lora_dropout bias lora_bias megatron_core qalora_group_size eva_config velora_config loftq_config
+    corda_config astra_config lora_ga_config
 """.split()  # noqa: SIM905
 """The adapter's tensors show what these chose, or they mean something only together with another setting."""
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
@@ -55,6 +54,10 @@ class LoraSettings(BaseModel):
     modules_to_save: list[str] | None = None
     target_parameters: list[str] | None = None
     ensure_weight_tying: bool | None = None
+    peft_version: str | None = None
+    target_modules: object = None
+    exclude_modules: object = None
+    layers_to_transform: object = None
 
     def rank_of(self, name: str) -> int:
         """Of a module, or of a parameter that is targeted by its own name."""
@@ -68,8 +71,24 @@ class LoraSettings(BaseModel):
     def targets_parameter(self, key: str) -> bool:
         return any(key == name or key.endswith(f".{name}") for name in self.target_parameters or ())
 
-    def trains_a_copy_of(self, module: str) -> bool:
-        return any(module.endswith(name) for name in self.modules_to_save or ())
+    def copied_module(self, key: str) -> str | None:
+        """The outermost of `modules_to_save` that a tensor lies in."""
+        steps = key.split(".")
+        modules = (".".join(steps[:depth]) for depth in range(1, len(steps)))
+        return next((each for each in modules if each.endswith(tuple(self.modules_to_save or ()))), None)
+
+    def targets_every_layer(self, module: str) -> bool:
+        """Whether a module is targeted by a rule that makes no exception."""
+        if self.layers_to_transform not in (None, []) or self.exclude_modules:
+            return False
+        names = self.target_modules if isinstance(self.target_modules, list) else []
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    @property
+    def has_old_experts(self) -> bool:
+        """Before 0.19, peft took the rows of every stack of experts for its inputs."""
+        version = re.match(r"([0-9]{1,6})\.([0-9]{1,6})", self.peft_version or "")
+        return version is None or (int(version[1]), int(version[2])) < (0, 19)
 
 
 def _ends(name: str, pattern: str) -> bool:
@@ -93,7 +112,7 @@ def _unknown_settings(config: Config) -> Iterator[str]:
     for name, value in config.items():
         shown = f"{one_line(name, 60)} is {one_line(repr(value), 60)}"
         if name == "init_lora_weights":
-            if value not in _INITIALISATIONS:
+            if (value.lower() if isinstance(value, str) else value) not in _INITIALISATIONS:
                 yield f"{shown}: that may change the base model. Have peft convert it to a plain LoRA"
         elif name not in LoraSettings.model_fields and name not in _NO_EFFECT_ON_A_MERGE and value:
             yield f"{shown}: {_WHY_NOT.get(name, 'shardflow does not know what that does to a merge')}"

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from shardflow.errors import RequestError
 from shardflow.index.dtypes import CASTABLE, DType
@@ -43,8 +43,8 @@ class _Gptq(BaseModel):
 
 
 class _Awq(BaseModel):
-    bits: Literal[4]
-    group_size: _GroupSize
+    bits: Literal[4] = Field(validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: _GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
     zero_point: Literal[True] = True
     version: Annotated[Literal["gemm"], _Lower] = "gemm"
     format: Annotated[Literal["gemm"] | None, _Lower] = None

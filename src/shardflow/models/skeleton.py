@@ -25,7 +25,7 @@ _DEEPEST_PREFIX = 3
 _MOST_PREFIXES = 8
 _SAMPLE = 16
 
-Kind = Literal["linear", "conv1d", "embedding", "experts", "transposed experts"]
+Kind = Literal["linear", "custom linear", "conv1d", "embedding", "experts", "transposed experts"]
 """What a matrix is to its module. Conv1D and transposed experts store their inputs on the rows."""
 
 

@@ -34,6 +34,7 @@ _KERNEL_LOADERS = ("transformers.integrations.hub_kernels.get_kernel_hub", "kern
 _LABELS = ("id2label", "label2id")
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+_HEAD, _TIES = "lm_head.weight", ("tie_word_embeddings", "scale_decoder_outputs")
 _building = threading.RLock()
 
 
@@ -60,11 +61,29 @@ def skeletons(config: Config) -> Iterator[Skeleton]:
         raise failure
 
 
+def completed_config(config: Config) -> Config:
+    """With every default, and in the fields of the installed version."""
+    with _asking():
+        completed: Config = _settings(json.dumps(config)).to_dict()
+    return completed
+
+
 @functools.lru_cache(16)
 def _skeleton_of(config: str, model_class: Any) -> Skeleton:
     """A sweep meets one config in every checkpoint."""
     with _asking():
-        return _skeleton(_build(model_class, _settings(config)))
+        model = _build(model_class, _settings(config))
+        if model.config.is_encoder_decoder and any(json.loads(config).get(name) is False for name in _TIES):
+            _untie_head(model)
+        return _skeleton(model)
+
+
+def _untie_head(model: Any) -> None:
+    """T5 and its kin tie the head whatever their config says. Their loader keeps one that is saved apart."""
+    if model.all_tied_weights_keys.pop(_HEAD, None):
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _HEAD}
+        model._tied_weights_keys = {key: to for key, to in model._tied_weights_keys.items() if key != _HEAD}
 
 
 @contextlib.contextmanager
@@ -227,6 +246,8 @@ def _kinds(model: Any) -> Iterator[tuple[str, Kind]]:
         for own, parameter in module.named_parameters(name, recurse=False):
             if parameter.ndim == 3 and name.endswith("experts"):
                 yield own, "transposed experts" if getattr(module, "is_transposed", False) else "experts"
+            elif isinstance(module, torch.nn.Linear) and type(module) is not torch.nn.Linear:
+                yield own, "custom linear"
             elif parameter.ndim == 2:
                 yield from ((own, kind) for each, kind in by_class.items() if isinstance(module, each))
 

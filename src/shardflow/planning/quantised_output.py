@@ -6,6 +6,7 @@ from dataclasses import replace
 from shardflow.index.dtypes import DTYPES
 from shardflow.index.schemes import Scheme
 from shardflow.layouts import LAYOUTS
+from shardflow.layouts.hf import HF
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.unpacking import model_dtype
@@ -59,5 +60,8 @@ def _objections(
     if (support := after.layout.quantised) is None:
         return
     yield from filter(None, (support.objection(scheme, mapped.identity.model) for scheme in schemes))
+    experts = after.form.options.get("experts", "separate")
+    if after.layout is HF and experts not in ("separate", mapped.arrangement.form.options.get("experts")):
+        yield f"with experts={experts}, transformers would load quantised experts without their scales"
     if strays and not support.takes_strays:
         yield f"{after.layout.name} has no place for the scales of a KV cache: {some(strays, 2)}"

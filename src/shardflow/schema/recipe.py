@@ -183,7 +183,7 @@ _Replicas = Annotated[Replicas, BeforeValidator(_any_case)]
 VerifyMode = Literal["auto", "readback"]
 QuantizeName = Literal["fp8-block", "fp8-channel"]
 _Quantize = Annotated[QuantizeName, BeforeValidator(_any_case)]
-_Weight = Annotated[float, Field(ge=0, lt=1e100), BeforeValidator(_not_a_switch)]
+_Weight = Annotated[float, Field(ge=0, le=1_000_000_000_000), BeforeValidator(_not_a_switch)]
 _Weights = Annotated[tuple[_Weight, ...], BeforeValidator(_numbers)]
 _VerifyMode = Annotated[VerifyMode, BeforeValidator(_any_case)]
 

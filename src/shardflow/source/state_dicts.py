@@ -70,7 +70,7 @@ class _TensorFile(File):
         size, start = (last + 1) * tensor.itemsize, int(tensor.storage_offset()) * tensor.itemsize
         if (place := (tensor.device, tensor.data_ptr(), size)) not in self._known:
             data = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            data.set_(tensor.untyped_storage(), start, (size,))
+            data.set_(tensor.untyped_storage(), start, (size,), (1,))
             self._known[place] = span = _Span(self.size + -self.size % _ALIGNMENT, data)
             self.spans.append(span)
             self.size = span.stop

@@ -34,7 +34,7 @@ def compare_sources(
     with Job(recipe, progress) as job, Job(_first(recipe)) as first, Job(_second(recipe)) as second:
         sources = [stages.fetch(first), stages.fetch(second)]
         with job.stage("compare"), sources[0].pinned(), sources[1].pinned():
-            (left, right), by_table = align(sources, recipe)
+            (left, right), by_table = align(sources, recipe, tolerance is not None)
             ours, theirs = merged_tensors(left, by_table), merged_tensors(right, by_table)
             stand_in(ours, left.ties, theirs)
             stand_in(theirs, right.ties, ours)

@@ -45,9 +45,9 @@ class Operand:
     """In a derived table: the tensor that stands for a name, if only the other side has that."""
 
 
-def align(sources: list[Source], recipe: Recipe) -> tuple[list[Operand], bool]:
+def align(sources: list[Source], recipe: Recipe, has_tolerance: bool) -> tuple[list[Operand], bool]:
     """Both sides, and whether their tensors are matched through their layouts' tables instead of by key."""
-    prepared = by_value(sources, _remap_both(sources, recipe))
+    prepared = by_value(sources, _remap_both(sources, recipe), has_tolerance)
     sources, remapped = [each.source for each in prepared], [each.remapped for each in prepared]
     own = [_identity(source, keys, recipe) for source, keys in zip(sources, remapped, strict=True)]
     identities = [_settled(*side, recipe) for side in zip(sources, remapped, own, reversed(own), strict=True)]

@@ -6,15 +6,18 @@ from shardflow.errors import RequestError
 from shardflow.index.dtypes import DTYPES
 from shardflow.mapping.preparation import Prepared, unpacked
 from shardflow.mapping.remap import Remapped
-from shardflow.mapping.unpacking import commonest_float, sign_of_quantisation
+from shardflow.mapping.unpacking import commonest_float, sign_of_quantisation, stated_settings
+from shardflow.models.configs import Config
 from shardflow.source.fetch import Source
 
 
-def by_value(sources: list[Source], remapped: list[Remapped]) -> list[Prepared]:
-    """Against a plain checkpoint, values are rounded to its dtype, as --dequantize would round them."""
+def by_value(sources: list[Source], remapped: list[Remapped], has_tolerance: bool) -> list[Prepared]:
+    """Against a plain checkpoint, values are rounded to its dtype, as --dequantize would round them.
+
+    A tolerance means nothing for codes and scales."""
     sides = [Prepared(*side) for side in zip(sources, remapped, strict=True)]
     signs = [sign_of_quantisation(each.source.description, each.remapped.ranks[0]) for each in sides]
-    if not any(signs) or (all(signs) and _are_stored_alike(*sides)):
+    if not any(signs) or (all(signs) and not has_tolerance and _are_stored_alike(*sides)):
         return sides
     plain = [
         commonest_float(each.remapped.ranks[0]) for each, sign in zip(sides, signs, strict=True) if not sign
@@ -43,9 +46,16 @@ def _are_stored_alike(first: Prepared, second: Prepared) -> bool:
         shapes = {key: tensor.shape for key, tensor in side.remapped.ranks[0].items()}
         return len(side.remapped.ranks), shapes
 
-    settings = [(each.source.description.config or {}).get("quantization_config") for each in (first, second)]
+    settings = [_settings(each.source) for each in (first, second)]
     agree = None in settings or settings[0] == settings[1]
     return agree and len(first.remapped.ranks) == 1 and form(first) == form(second)
+
+
+def _settings(source: Source) -> Config | None:
+    try:
+        return stated_settings(source)[0]
+    except RequestError:
+        return None
 
 
 def _noted(side: Prepared) -> Prepared:
