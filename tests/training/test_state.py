@@ -133,7 +133,7 @@ def test_the_optimizers_own_dcp_beside_the_models(tmp_path, out):
 def test_what_cannot_cross_is_named(tmp_path, out):
     state = run() | {"dataloader": {"dp_rank_0": b"place"}, "rng": torch.ones(4, dtype=torch.uint8)}
     result = shardflow.convert(saved_run(tmp_path / "run", state), out, training_state=True, format="dcp")
-    assert "not carried over: dataloader.dp_rank_0 and rng" in result.warnings
+    assert "not carried over: dataloader.dp_rank_0, rng" in result.warnings
     rules = {key.source: key.rule for key in result.key_map}
     assert (rules["rng"], rules[f"optimizer.state.{UP}.step"]) == ("dropped: it cannot cross", "carried over")
 

@@ -1,6 +1,7 @@
 """What becomes of each of a source's entries, in words."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from shardflow.index.tensors import Dequantised, needs_joining
 from shardflow.layouts.table import Row
@@ -74,6 +75,10 @@ def _steps(formula: Formula | None, mapped: MappedSource) -> list[str]:
         case Read(_, number) if number:
             return ["replaced by the adapter's"]
     return []
+
+
+def value_records(names: Iterable[str]) -> tuple[KeyRecord, ...]:
+    return tuple(KeyRecord(source=name, to=("the training state",), rule="carried over") for name in names)
 
 
 def left_out_records(remapped: Remapped) -> tuple[KeyRecord, ...]:

@@ -21,7 +21,7 @@ from shardflow.mapping.table_use import is_a_consumers
 from shardflow.mapping.tabulation import constants
 from shardflow.models.configs import Config
 from shardflow.models.family import Family
-from shardflow.planning.accounting import account
+from shardflow.planning.accounting import account, value_records
 from shardflow.planning.additions import with_pickled_entries
 from shardflow.planning.casting import Sparing, cast, usual_sparing
 from shardflow.planning.form_problems import form_problems
@@ -143,9 +143,11 @@ def resolve_target(
     ]
     keymap = KeyMap(mapped.remapped.ranks, mapped.arrangement, after, recipe.replicas, mapped.computation)
     keys = account(mapped, after, mesh) if purpose == "publish" else ()
+    keys += value_records(resumption.values) if keys and resumption else ()
     metadata, lost = output_metadata(source, keys, container, recipe) if keys else (NO_METADATA, [])
     metadata = replace(metadata, keeps_order=True) if recipe.quantize else metadata
-    steps = Counter(step for key in keys if key.to for step in mapped.remapped.steps.get(key.source, ()))
+    kept = dict.fromkeys(key.source for key in keys if key.to)
+    steps = Counter(step for name in kept for step in mapped.remapped.steps.get(name, ()))
     return Target(
         keymap,
         container,

@@ -61,12 +61,10 @@ def with_training_state(
         for name in dict.fromkeys([*saved.unread, *unused, *(n for n, _ in tensors)])
         if name not in carried
     ]
-    absorbed = dict.fromkeys(saved.read, ((), "carried over")) | dict.fromkeys(
-        lost, ((), "dropped: it cannot cross")
-    )
+    absorbed = dict.fromkeys(lost, ((), "dropped: it cannot cross"))
     warnings = [*resumption.warnings, *_warnings(source, saved, lost, container, recipe)]
     mapped = replace(mapped, absorbed={**mapped.absorbed, **absorbed}, warnings=[*mapped.warnings, *warnings])
-    return mapped, replace(after, files=resumption.files), resumption
+    return mapped, replace(after, files=resumption.files), replace(resumption, values=saved.read)
 
 
 def _trainer(layout: Layout, container: Format, recipe: Recipe) -> Callable[[Transfer], Resumption]:

@@ -32,3 +32,5 @@ class Resumption:
     paths: Mapping[str, Path] = field(default_factory=dict)
     """The nesting of a DCP's keys."""
     warnings: tuple[str, ...] = ()
+    values: tuple[str, ...] = ()
+    """The source's names of the steps and settings that went into it."""
