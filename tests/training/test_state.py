@@ -130,6 +130,33 @@ def test_the_optimizers_own_dcp_beside_the_models(tmp_path, out):
     shardflow.verify(out, against=folder)
 
 
+def test_a_trainers_files_around_deepspeeds(tmp_path, out):
+    source = zero.unpack(tmp_path / "runs") / "stage3"
+    save({"last_epoch": 2, "base_lrs": [0.1, 0.1], "gamma": 0.5}, source / "scheduler.pt")
+    save_json({"global_step": 2}, source / "trainer_state.json")
+    shardflow.convert(source, out, training_state=True, format="dcp", drop="model.marker")
+    assert loaded(out)["lr_scheduler"]["gamma"] == 0.5
+
+
+def test_a_list_of_one_scheduler_as_lightning_saves_it(tmp_path, out):
+    source = save(run() | {"lr_schedulers": [{"last_epoch": 4, "gamma": 0.5}]}, tmp_path / "last.ckpt")
+    shardflow.convert(source, out, training_state=True, format="dcp")
+    assert loaded(out)["lr_scheduler"].items() >= {"last_epoch": 4, "gamma": 0.5}.items()
+
+
+def test_an_optimizer_that_merely_lies_nearby_is_not_taken(tmp_path, out):
+    best = save(llama_state(), by_position(tmp_path / "run") / "best.pt")
+    with pytest.raises(shardflow.RequestError, match="has no optimizer state"):
+        shardflow.convert(best, out, training_state=True, format="dcp")
+
+
+def test_deepspeed_gets_no_setting_that_the_source_lacks(tmp_path, out):
+    """It assigns them as they are, so torch's default would turn AdamW into Adam."""
+    shardflow.convert(saved_run(tmp_path / "run", run()), out, training_state=True, format="deepspeed")
+    (group,) = torch.load(out / "global_step5" / "zero" / "optimizer_state.pt")["param_groups"]
+    assert sorted(group) == ["betas", "lr", "params", "weight_decay"]
+
+
 def test_what_cannot_cross_is_named(tmp_path, out):
     state = run() | {"dataloader": {"dp_rank_0": b"place"}, "rng": torch.ones(4, dtype=torch.uint8)}
     result = shardflow.convert(saved_run(tmp_path / "run", state), out, training_state=True, format="dcp")

@@ -261,7 +261,8 @@ def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
     source = _with_surroundings(source, scope, headers, found, recipe)
     own = [*(file.name for file in source.files), found.beside, manifest_name, scope.named_by]
     source = replace(source, addresses={*source.addresses, *map(folder.address_of, filter(None, own))})
-    return with_training(source, headers) if recipe.training_state else source
+    is_the_folders = found.kind != "files" or found.name in ("model", "pytorch_model")
+    return with_training(source, headers if is_the_folders else None) if recipe.training_state else source
 
 
 def with_training(source: Source, headers: Headers | None) -> Source:

@@ -59,14 +59,14 @@ def _is_a_root(name: str) -> bool:
 
 
 def with_state_files(saved: SavedTraining, weights: list[File], headers: Headers) -> SavedTraining:
-    """`headers` are those of the checkpoint's folder."""
+    """`headers` are those of the checkpoint's folder. A scheduler that DeepSpeed saved comes first."""
     listing, children = headers.listing, headers.folder.children()
     if further := sorted(filter(_FURTHER_OPTIMIZER.fullmatch, [*listing, *children])):
         raise RequestError(
             f"{headers.folder.url} has several optimizers, and only one can be carried: {further[0]}"
         )
     for name, root in _ROOTS.items():
-        if name in listing:
+        if name in listing and not (root == "lr_scheduler" and (root,) in saved.index):
             saved = _with(saved, name, (root,), headers.read(name)[1], [headers.pin(name)])
     if _OPTIMIZER_FOLDER in children:
         metadata = f"{_OPTIMIZER_FOLDER}/{dcp_reader.METADATA}"

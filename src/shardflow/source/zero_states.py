@@ -56,6 +56,7 @@ def model_state(name: str, index: Index) -> ModelState:
             path: entry
             for path, entry in index.items()
             if path[0] in ("lr_scheduler", "global_steps", "global_samples", "skipped_steps")
+            and entry != Value("NoneType")
         },
     )
 

@@ -12,6 +12,7 @@ from shardflow.training.plain_values import Scalar, by_first_step, plain, scalar
 from shardflow.wording import some
 
 Settings = dict[str, Any]
+_ADVICE = "If DeepSpeed saved it in a folder beside the weights, name that folder."
 _MEMBERS = ("params", "param_names")
 
 
@@ -48,7 +49,7 @@ class SavedState:
 def read_state(url: str, saved: SavedTraining) -> SavedState:
     optimizer, scheduler = _root(url, saved.index, "optim"), _root(url, saved.index, "sched")
     if optimizer is None:
-        raise RequestError(f"{url} has no optimizer state", advice="Leave out --training-state.")
+        raise RequestError(f"{url} has no optimizer state", advice=_ADVICE)
     counters = _counters(saved.index)
     fields, groups, is_by_position = _optimizer(url, saved, optimizer)
     locate_all(entry for own in fields.values() for _, entry in own.values())
@@ -65,7 +66,6 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         for path, entry in saved.index.items()
         if path[0] == "ema" and isinstance(entry, OnDisk) and ".ema_params." not in path[-1]
     }
-    schedule = plain(below(saved.index, *scheduler), "the scheduler") if scheduler else None
     tensors = {origin for each in parameters.values() for origin, _ in each.tensors.values()}
     tensors |= {origin for origin, _ in ema.values()}
     used = [optimizer, *filter(None, [scheduler])]
@@ -79,7 +79,7 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         parameters,
         groups,
         is_by_position,
-        schedule if isinstance(schedule, dict) and schedule else None,
+        _scheduler(url, below(saved.index, *scheduler)) if scheduler else None,
         counters,
         ema,
         tuple(origin for path, origin in rest.items() if path in read),
@@ -100,6 +100,14 @@ def _root(url: str, index: Index, word: str) -> Path | None:
             f"{url} has several optimizers or schedulers, and only one can be carried: {names}"
         )
     return next(iter(roots), None)
+
+
+def _scheduler(url: str, index: Index) -> Settings | None:
+    found = plain(index, "the scheduler")
+    listed = found if isinstance(found, list) else [found]
+    if len(listed) > 1:
+        raise RequestError(f"{url} has {len(listed)} schedulers, and only one can be carried")
+    return next((each for each in listed if isinstance(each, dict) and each), None)
 
 
 def _counters(index: Index) -> dict[str, int]:

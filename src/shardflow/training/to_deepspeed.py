@@ -7,7 +7,7 @@ from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, UNIVERSAL_
 from shardflow.source.zero_partitions import MASTER
 from shardflow.storage.folder import is_inner_path, is_plain_name
 from shardflow.training.resumption import Resumption, Transfer
-from shardflow.training.settings import completed
+from shardflow.training.settings import has_torch_scheduler, scheduler_for
 from shardflow.training.slots import carry_optimizer, state_key
 from shardflow.wording import some
 
@@ -39,9 +39,11 @@ def for_deepspeed(transfer: Transfer) -> Resumption:
                 slots.problems.append((name, "DeepSpeed would need a folder of this name"))
     files[f"{step}/{UNIVERSAL_FOLDER}/optimizer_state.pt"] = {
         "ds_version": _VERSION,
-        "param_groups": [completed(g.settings) | {"params": [n]} for n, g in enumerate(optimizer.groups)],
+        "param_groups": [g.settings | {"params": [n]} for n, g in enumerate(optimizer.groups)],
         "param_group_param_names": [list(group.members) for group in optimizer.groups],
     }
+    is_deepspeeds = saved.scheduler is not None and not has_torch_scheduler(saved)
+    torchs = scheduler_for(saved, optimizer.groups, range(len(optimizer.groups)))
     owners = {row.parts: key for key, row in rows.items()}
     files[f"{step}/{MODEL_FILE}"] = {
         "module": {row.key: Held(row.key) for row in after.rows},
@@ -52,7 +54,7 @@ def for_deepspeed(transfer: Transfer) -> Resumption:
             row.key: owners[row.parts] for row in after.rows if row.tied and row.parts in owners
         },
         "optimizer": None,
-        "lr_scheduler": saved.scheduler,
+        "lr_scheduler": saved.scheduler if is_deepspeeds else torchs,
         "global_steps": saved.counters["step"],
         "skipped_steps": saved.counters.get("skipped_steps", 0),
         **{name: saved.counters[name] for name in ["global_samples"] if name in saved.counters},
