@@ -159,3 +159,12 @@ def test_products_from_one_device_are_verified_on_the_other(tmp_path):
         assert shardflow.verify(
             release.dest, against=fields["source"], device=verifier
         ).comparison.has_products
+
+
+def test_a_state_dict_on_the_device_is_a_source(tmp_path):
+    source, options = save_llama(tmp_path / "llama"), {"layout": "vllm", "tp": 2}
+    live = {key: tensor.to(DEVICE) for key, tensor in llama_state().items()}
+    loaded = shardflow.iter_load(live, model=source, rank=1, device=DEVICE, **options)
+    assert_same({key: tensor.cpu() for key, tensor in loaded}, shardflow.load(source, rank=1, **options))
+    shardflow.convert(live, tmp_path / "out", model=source, device=DEVICE, **options)
+    shardflow.verify(tmp_path / "out", against=source)
