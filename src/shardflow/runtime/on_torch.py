@@ -21,12 +21,6 @@ _KEPT_BY_MALLOC = 30 << 20
 class TorchWorkspace(Workspace):
     """On a CPU."""
 
-    def __init__(self, share: Share) -> None:
-        super().__init__(share)
-        # glibc gives freed memory back to the kernel, unless it has once freed a larger block. Without this
-        # one, which is never touched, every temporary of every tile would be paged in anew.
-        torch.empty(_KEPT_BY_MALLOC, dtype=torch.uint8, device="cpu")
-
     def upload(self, host: NDArray[Any]) -> Array:
         return torch.from_numpy(host)
 
@@ -95,6 +89,9 @@ class TorchBackend(Backend):
 
     @contextlib.contextmanager
     def around_workers(self) -> Iterator[None]:
+        # glibc gives freed memory back to the kernel, unless the process has once freed a larger block.
+        # Without this one, which is never touched, every temporary of every tile would be paged in anew.
+        torch.empty(_KEPT_BY_MALLOC, dtype=torch.uint8, device="cpu")
         callers_threads = torch.get_num_threads()
         try:
             yield
