@@ -208,7 +208,7 @@ class _Merge:
     def _missing_copies(self) -> Iterator[Problem]:
         for key, row in self._rows.items():
             is_learned = key.endswith(("weight", "bias"))
-            if is_learned and self._settings.copied_module(key) and self._replaced.isdisjoint(row.parts):
+            if is_learned and self._settings.always_copies(key) and self._replaced.isdisjoint(row.parts):
                 yield key, "it is among modules_to_save, but the adapter lacks it"
 
     def _gaps(self) -> Iterator[str]:

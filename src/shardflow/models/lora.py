@@ -72,10 +72,14 @@ class LoraSettings(BaseModel):
         return any(key == name or key.endswith(f".{name}") for name in self.target_parameters or ())
 
     def copied_module(self, key: str) -> str | None:
-        """The outermost of `modules_to_save` that a tensor lies in."""
+        """The outermost of `modules_to_save` that a tensor may lie in. Older peft matches any ending."""
         steps = key.split(".")
         modules = (".".join(steps[:depth]) for depth in range(1, len(steps)))
         return next((each for each in modules if each.endswith(tuple(self.modules_to_save or ()))), None)
+
+    def always_copies(self, key: str) -> bool:
+        """Whether every version of peft saves this tensor, since whole steps of its name are listed."""
+        return any(f".{name}." in f".{key}" for name in self.modules_to_save or ())
 
     def targets_every_layer(self, module: str) -> bool:
         """Whether a module is targeted by a rule that makes no exception."""
