@@ -153,6 +153,12 @@ FAULTS = {
         Fault("overlap a row short", "from chunks", "min(b, d))", "min(b, d) - (d == 64))"),
         Fault("always the block's corner", "from chunks", "slice(*side)", "slice(0, side[1] - side[0])"),
         Fault("every share is the first", "columns", "(start, stop), *box[", "(0, stop - start), *box["),
+        Fault(
+            "a broken row from the row before",
+            "small windows",
+            "((row, row + 1), *box)",
+            "((max(row - 1, 0), max(row, 1)), *box)",
+        ),
     ],
     "index.stored": [
         Fault("offset in elements", "small windows", "skipped * self.dtype.size", "skipped"),
@@ -286,12 +292,6 @@ FAULTS = {
             "to meta in small windows",
             "_origins(node.pattern, node.sizes, period)[row % period]",
             "row % period",
-        ),
-        Fault(
-            "a broken row from the row before",
-            "small windows",
-            "((row, row + 1), *box)",
-            "((max(row - 1, 0), max(row, 1)), *box)",
         ),
         Fault(
             "a constant's bytes reversed",
