@@ -261,16 +261,10 @@ def tensor_of(key: str, value: object) -> View | LocalView | Unreadable | None:
             case (inner, *_) if value.origin in _PARAMETERS:
                 value = inner
             case (type() as rebuild, kind, tuple(arguments), state) if value.origin == _WITH_ATTRIBUTES:
-                if class_name(kind) == "DTensor":
-                    local = _local_view(key, arguments, state)
+                if (name := class_name(kind)) in ("DTensor", "ShardedTensor"):
+                    is_dtensor = name == "DTensor"
+                    local = _local_view(key, arguments, state) if is_dtensor else _local_shard(key, state)
                     return UnreadableShard(local.reason) if isinstance(local, Unreadable) else local
-                if class_name(kind) == "ShardedTensor":
-                    local = _local_shard(key, state)
-                    return (
-                        local
-                        if isinstance(local, LocalView | UnreadableShard)
-                        else UnreadableShard(local.reason)
-                    )
                 if origin_of(kind) not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
                     return Unreadable(f"a {_kind(kind)}, not a plain tensor")
                 value = rebuild(*arguments)

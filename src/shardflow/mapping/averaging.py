@@ -49,20 +49,17 @@ def averaged(mapped: MappedSource, others: Sequence[Prepared], recipe: Recipe) -
         for other, side in zip(others, sides, strict=True)
         for text in side.warnings
     ]
-    warnings += [
-        f"{other.source.url} has another {name} than the source"
-        for other in others
-        for name in _VOCABULARIES
-        if len(
-            {
-                file.data
-                for each in (mapped.identity, other.source)
-                if (file := each.description.sidecars.get(name))
-            }
-        )
-        > 1
-    ]
+    warnings += _other_vocabularies(mapped, others)
     return replace(mapped, computation=computation, warnings=[*mapped.warnings, *warnings])
+
+
+def _other_vocabularies(mapped: MappedSource, others: Sequence[Prepared]) -> Iterator[str]:
+    ours = mapped.identity.description.sidecars
+    for other in others:
+        theirs = other.source.description.sidecars
+        for name in _VOCABULARIES:
+            if name in ours and name in theirs and ours[name].data != theirs[name].data:
+                yield f"{other.source.url} has another {name} than the source"
 
 
 def _bound_alike(other: Prepared, like: MappedSource, recipe: Recipe) -> MappedSource:

@@ -118,24 +118,28 @@ def _with_slots_accounted(mapped: MappedSource, quantisation: Quantisation) -> M
     )
 
 
+def _put_back(keys: Remapped, apart: Remapped) -> Remapped:
+    """The tensors that unpacking set apart."""
+    ranks = [rank | own for rank, own in zip(keys.ranks, apart.ranks, strict=True)]
+    return replace(keys, ranks=ranks, origins=keys.origins | apart.origins)
+
+
 def _with_idle_biases(mapped: MappedSource, biases: Remapped) -> MappedSource:
-    keys, before = mapped.remapped, mapped.arrangement
-    ranks = [rank | own for rank, own in zip(keys.ranks, biases.ranks, strict=True)]
+    before = mapped.arrangement
     zeros = (
         Constant(key, t.dtype, t.shape, bytes(t.nbytes), "zero, as the model has no such bias")
         for key, t in biases.ranks[0].items()
     )
     return replace(
         mapped,
-        remapped=replace(keys, ranks=ranks, origins=keys.origins | biases.origins),
+        remapped=_put_back(mapped.remapped, biases),
         arrangement=replace(before, constants=(*before.constants, *zeros)),
     )
 
 
 def _with_attention_scales(mapped: MappedSource, quantisation: Quantisation) -> MappedSource:
-    scales, before, keys = quantisation.attention_scales, mapped.arrangement, mapped.remapped
-    ranks = [rank | own for rank, own in zip(keys.ranks, scales.ranks, strict=True)]
-    keys = replace(keys, ranks=ranks, origins=keys.origins | scales.origins)
+    scales, before = quantisation.attention_scales, mapped.arrangement
+    keys = _put_back(mapped.remapped, scales)
     if not quantisation.is_kept:
         return replace(mapped, remapped=keys.without(scales.origins, Reason.FOR_ACTIVATIONS))
     unset = {each.key: each for each in quantisation.unset_scales}

@@ -75,8 +75,13 @@ def skeleton_for(description: Description, rank: Rank) -> Skeleton | None:
     if model and model.family in HF_FAMILIES:
         return from_table(model, config, rank)
     with contextlib.suppress(UnknownModelError):
-        return max(from_transformers(config), key=lambda each: sum(map(each.has, rank)))
+        return closest_class(config, rank)
     return None
+
+
+def closest_class(config: Config, rank: Rank) -> Skeleton:
+    """Of transformers' classes for the config, the one with most of these keys. Raises UnknownModelError."""
+    return max(from_transformers(config), key=lambda each: sum(map(each.has, rank)))
 
 
 def from_stated_weights(source: Source, recipe: Recipe) -> Skeleton | None:

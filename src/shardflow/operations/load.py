@@ -1,19 +1,20 @@
 """One rank's tensors, read straight from a checkpoint or from a state dict in memory."""
 
 import contextlib
-import math
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from shardflow.errors import RequestError
+from shardflow.index.boxes import nbytes
 from shardflow.mapping.keymap import Arrangement
 from shardflow.pipeline import stages
 from shardflow.pipeline.job import Job
 from shardflow.planning.lazy import Node
+from shardflow.planning.plan import divide
 from shardflow.planning.planner import rank_tensors
 from shardflow.planning.targeting import resolve_target
 from shardflow.runtime.budget import Reads
@@ -65,22 +66,11 @@ def iterate_rank(job: Job, rank: int) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _one_by_one(loader: _Loader) -> Iterator[tuple[str, torch.Tensor]]:
     with loader.job:
-        for group in _groups(loader.nodes, min(_GROUP, loader.job.recipe.memory)):
+        most = min(_GROUP, loader.job.recipe.memory)
+        for group in divide(loader.nodes, lambda node: nbytes(node.dtype, node.shape), most):
             tensors = loader.read(group)
             for key in group:
                 yield key, tensors.pop(key)
-
-
-def _groups(nodes: Mapping[str, Node], most: int) -> Iterator[dict[str, Node]]:
-    group: dict[str, Node] = {}
-    held = 0
-    for key, node in nodes.items():
-        size = math.prod(node.shape) * node.dtype.size
-        if group and held + size > most:
-            yield group
-            group, held = {}, 0
-        group[key], held = node, held + size
-    yield group
 
 
 def _plan(job: Job, rank: int) -> _Loader:

@@ -3,9 +3,9 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from shardflow.formats import DCP, FileFormat, dcp_writer, torch_writer
 from shardflow.formats.blueprint import Blueprint, Contents
@@ -31,6 +31,8 @@ from shardflow.source.fetch import Source
 from shardflow.source.headers import PLACEHOLDER_FIELD
 from shardflow.storage.folder import File, WritableFolder
 from shardflow.training.resumption import Resumption
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def _rank_files(
     weights, elsewhere = [], set(torch_writer.held_in(dict(after.files)))
     for stage in range(after.pp):
         tensors = {name: each for name, each in planner.stage(stage).items() if each.key not in elsewhere}
-        for number, part in enumerate(_divide(tensors, limit)):
+        for number, part in enumerate(divide(tensors, lambda tensor: tensor.nbytes, limit)):
             by_shapes: dict[object, tuple[Blueprint, dict[str, OutputTensor]]] = {}
             for r in range(stage * after.tp, (stage + 1) * after.tp):
                 shapes = planner.other_shapes(part, r % after.tp)
@@ -191,16 +193,16 @@ def _contents(tensors: dict[str, OutputTensor]) -> Contents:
     return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
 
 
-def _divide(tensors: dict[str, OutputTensor], limit: float) -> list[dict[str, OutputTensor]]:
+def divide(tensors: Mapping[str, T], size_of: Callable[[T], int], limit: float) -> list[dict[str, T]]:
     """Parts whose tensors add up to at most `limit` bytes. A larger tensor gets a part of its own."""
-    parts: list[dict[str, OutputTensor]] = [{}]
+    parts: list[dict[str, T]] = [{}]
     size = 0
     for key, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > limit:
+        if parts[-1] and size + size_of(tensor) > limit:
             parts.append({})
             size = 0
         parts[-1][key] = tensor
-        size += tensor.nbytes
+        size += size_of(tensor)
     return parts
 
 

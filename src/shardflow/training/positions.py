@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardflow.errors import RequestError
 from shardflow.index.key_names import is_extra_state
 from shardflow.mapping.binding import MappedSource
-from shardflow.mapping.references import from_transformers
+from shardflow.mapping.references import closest_class
 from shardflow.models.skeleton import Skeleton, UnknownModelError
 from shardflow.source.fetch import Source
 from shardflow.training.saved_state import SavedState
@@ -65,7 +65,7 @@ def live_model(mapped: MappedSource) -> Skeleton:
     """Raises UnknownModelError."""
     if (config := mapped.identity.description.config) is None:
         raise UnknownModelError("it has no config. Give the model's with --model")
-    return max(from_transformers(config), key=lambda each: sum(map(each.has, mapped.remapped.ranks[0])))
+    return closest_class(config, mapped.remapped.ranks[0])
 
 
 def _certain_parameters(source: Source, mapped: MappedSource) -> Mapping[str, bool]:
