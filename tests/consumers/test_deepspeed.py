@@ -49,7 +49,7 @@ RESUMED = {
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory, trained):
-    """From three ranks to two, in stage 2. The model with experts goes by way of torchtitan's names."""
+    """From three ranks to two, in stages 2 and 3. The experts go by way of torchtitan's names."""
     root, jobs = tmp_path_factory.mktemp("resumed"), []
     for name, pointer in RESUMED.items():
         source, release = trained(3) / name / pointer, root / f"{name}-release"
@@ -58,16 +58,17 @@ def resumed(tmp_path_factory, trained):
         shardflow.convert(source, release, training_state=True, layout="hf", format="deepspeed")
         shardflow.verify(release, against=source)
         settings = {key: zero.VARIANTS[name].get(key, False) for key in ("experts", "tied")}
-        jobs.append(
-            {"out": root / name, "settings": json.dumps(settings | {"stage": 2, "resume": str(release)})}
-        )
+        for stage in (2, 3):
+            run = json.dumps(settings | {"stage": stage, "resume": str(release)})
+            jobs.append({"out": root / f"{name}-{stage}", "settings": run})
     running.run("deepspeed", "deepspeed", root, jobs, ranks=2)
     return root
 
 
 @pytest.mark.parametrize("name", RESUMED)
-def test_deepspeed_resumes_at_another_size(trained, resumed, name):
-    found, expected = zero.held(resumed / name), zero.held(trained(3) / name)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed_resumes_at_another_size(trained, resumed, stage, name):
+    found, expected = zero.held(resumed / f"{name}-{stage}"), zero.held(trained(3) / name)
     assert_same(found["model"], expected["model"])
     if name != "round-robin":
         assert_same(found["optimizer"], expected["optimizer"])

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import shardflow
 from tests.checkpoints import save_json
 from tests.consumers import running
-from tests.oracles import resuming
+from tests.oracles import resuming, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NAMES = {"0.2": "names=older", "0.3": None, "0.4": "names=fused"}
@@ -48,3 +49,25 @@ def test_there_and_back(batch, out, version, name):
     resuming.assert_close(
         resuming.resume_with_torch(resuming.model_of(name, trained=False), out, groups=1), expected
     )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_ema_goes_on(tmp_path, out, name):
+    def save(model, optimizer, scheduler):
+        state = resuming.state_of(model, optimizer, scheduler) | {"ema": {"decay_0p75": ema}}
+        dcp.save(state, checkpoint_id=tmp_path / "first", no_dist=True)
+
+    model = resuming.model_of(name)
+    ema = {key: tiny_models.values(f"ema {key}", each.shape) for key, each in model.named_parameters()}
+    weights = resuming.train_with_torch(model, save, groups=1)
+    config = save_json(resuming.config_of(name), tmp_path / "config.json")
+    options = {"training_state": True, "model": config}
+    titan = {"layout": "torchtitan", "layout_option": NAMES["0.4"], "tp": 2}
+    shardflow.convert(tmp_path / "first", tmp_path / "titan", **titan, **options)
+    torch.save(resuming.batch(resuming.STEPS), tokens := tmp_path / "tokens.pt")
+    job = {"do": "resume", "config": config, "model": tmp_path / "titan", "tokens": tokens, "ema": 0.75}
+    running.run("torchtitan", "torchtitan-0.4", tmp_path, [job | {"out": tmp_path / "after"}])
+    shardflow.convert(tmp_path / "after", out, layout="hf", format="dcp", **options)
+    found = {key: torch.empty_like(each) for key, each in ema.items()}
+    dcp.load({"ema": {"decay_0p75": found}}, checkpoint_id=out, no_dist=True)
+    resuming.assert_close(found, {key: each.lerp(weights[key], 0.25) for key, each in ema.items()})

@@ -47,7 +47,7 @@ def optimizer_of(model, groups=2, kind=torch.optim.AdamW, named=False):
     lists = (
         [chosen]
         if groups == 1
-        else [[pair for pair in chosen if ("norm" in pair[0]) == own] for own in (False, True)]
+        else [[pair for pair in chosen if (pair[1].ndim == 1) == own] for own in (False, True)]
     )
     settings = [
         {"params": pairs if named else [each for _, each in pairs], "weight_decay": decay}

@@ -21,7 +21,7 @@ from shardflow.formats.pickles import (
 )
 from shardflow.index.boxes import Box, Shape, is_possible
 from shardflow.index.dtypes import DTYPES, DType
-from shardflow.index.entries import NO_SHARD, Index, Path, Unreadable, UnreadableShard, Value
+from shardflow.index.entries import NO_SHARD, Index, ListIndex, Path, Unreadable, UnreadableShard, Value
 from shardflow.wording import is_text
 
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
@@ -156,7 +156,8 @@ def unfold(root: object) -> Index:
         if (items := _items(value)) is None:
             entries[path] = value_of(value)
         else:
-            stack += reversed([((*path, _name(key)), item) for key, item in items])
+            step = ListIndex if isinstance(value, list | tuple) else str
+            stack += reversed([((*path, step(_name(key))), item) for key, item in items])
     return {(): Value(_kind(root))}
 
 

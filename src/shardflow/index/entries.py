@@ -100,6 +100,15 @@ def below(index: Index, *start: str) -> Index:
     return {path[len(start) :]: entry for path, entry in index.items() if path[: len(start)] == start}
 
 
+def inside(index: Index, *path: str) -> Index:
+    """As `below`, but it opens the containers on the way."""
+    for step in path:
+        while isinstance(entry := index.get(()), Value) and entry.unfold is not None:
+            index = entry.unfold()
+        index = below(index, step)
+    return index
+
+
 def number_at(index: Index, *path: str) -> int | None:
     """A count, if that is what lies there."""
     content = entry.content if isinstance(entry := index.get(path), Value) else None

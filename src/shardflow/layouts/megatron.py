@@ -58,7 +58,7 @@ def _detect(hints: DetectionHints, model: Model) -> Options:
 
 def _iteration_folder(text: str) -> str | None:
     if re.fullmatch("[0-9]+", text):
-        return f"iter_{int(text):07}"
+        return megatron_job.iteration_folder(int(text))
     return text if text == "release" else None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from shardflow.errors import IncompleteError, RequestError
-from shardflow.index.entries import Value, unfolded
+from shardflow.index.entries import Index, Value, unfolded
 from shardflow.layouts import megatron_experts
 from shardflow.layouts.megatron_job import COMMON
 from shardflow.layouts.meta_params import ADVICE, SCALED
@@ -16,7 +16,7 @@ UNCHECKED = (
     "the source has no `args`, so nothing confirms that it was trained as its config says. Zero-centred "
     "norms, interleaved rotary pairs or another activation would have the same keys, and make another model"
 )
-_COMMON_ITEM = "common_state/shard_0_1"
+COMMON_ITEM = "common_state/shard_0_1"
 _SAME_TENSORS: dict[str, Any] = {
     "swiglu": True, "normalization": "RMSNorm", "position_embedding_type": "rope", "rotary_percent": 1.0,
     "softmax_type": "vanilla",
@@ -60,15 +60,15 @@ def _true_vocabulary(numbers: _Numbers, args: dict[str, Any]) -> int | None:
 
 
 def _arguments(saved: SavedState) -> dict[str, Any]:
-    """A container comes as a list of its innermost values, and any other object as True."""
     common = saved.settings_files.get(COMMON, SettingsFile(""))
     if common.fault:
         raise RequestError(f"cannot read the args of {saved.url}", [common.fault])
-    holders = {
-        path: entry
-        for path, entry in (saved.index | common.index).items()
-        if path[:1] in (("args",), (_COMMON_ITEM,))
-    }
+    return arguments_in(saved.index | common.index)
+
+
+def arguments_in(index: Index) -> dict[str, Any]:
+    """A container comes as a list of its innermost values, and any other object as True."""
+    holders = {path: entry for path, entry in index.items() if path[:1] in (("args",), (COMMON_ITEM,))}
     found = (e.fields for path, e in unfolded(holders) if path[-1] == "args" and isinstance(e, Value))
     args: dict[str, Any] = {}
     for fields in filter(None, found):

@@ -44,6 +44,10 @@ def sidecar_files(model: Model, config: Config, form: Form) -> SidecarFiles:
     return SidecarFiles(files, problems, warnings)
 
 
+def iteration_folder(iteration: int) -> str:
+    return f"iter_{iteration:07}"
+
+
 def _is_latent(model: Model) -> bool:
     return "kv_rank" in model.sizes
 

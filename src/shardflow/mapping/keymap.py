@@ -40,6 +40,12 @@ class Arrangement:
     constants: tuple[Constant, ...] = ()
     files: Mapping[str, object] = field(default_factory=dict)
     """Those that are no rank's, such as an optimizer's. Each is a plain value with some keys in it."""
+    step_folder: str = ""
+
+    @property
+    def folder(self) -> str:
+        """Where a DCP's files lie in the release, with its slash."""
+        return self.step_folder or self.layout.naming.folder
 
     @property
     def tp(self) -> int:

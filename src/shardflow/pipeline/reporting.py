@@ -131,9 +131,15 @@ def _value_warnings(findings: Findings, replicas: Replicas) -> Iterator[str]:
 
 
 def _usage(planned: Planned) -> str:
+    dest, target = planned.dest, planned.target
+    if target.resumption is None:
+        return _loading(planned)
+    resuming = target.resumption.usage.format("DIR" if dest.remote and target.format is not DCP else dest.url)
+    return f"{_loading(planned)}\n{resuming}" if target.resumption.follows_usage else resuming
+
+
+def _loading(planned: Planned) -> str:
     dest, target, after = planned.dest, planned.target, planned.target.keymap.target
-    if target.resumption:
-        return target.resumption.usage.format("DIR" if dest.remote and target.format is not DCP else dest.url)
     name, files = planned.plan.name, [file.name for file in planned.plan.weights]
     folder, form, config = "DIR" if dest.remote else dest.url, after.form, target.description.config
     flags = after.layout.resolve(planned.model, form).flags if planned.model else []

@@ -112,12 +112,22 @@ def make_plan(source: Source, target: Target, recipe: Recipe) -> Plan:
     else:
         weights, small = [], []
     weights += _nested_files(planner, after)
-    small += [SmallFile(file, "sidecar", data) for file, data in resumption.small_files.items()]
-    if after.layout.sidecars:
-        dtype = recipe.dtype or _stored_dtype(target)
-        files = sidecar_files(target.description, target.consumer_files, dtype)
-        small += [SmallFile(file, "sidecar", data) for file, data in files.items()]
+    files = _sidecars(target, recipe) | dict(resumption.small_files)
+    small += [SmallFile(file, "sidecar", data) for file, data in files.items()]
     return Plan(name, name + SUFFIX, weights, small)
+
+
+def _sidecars(target: Target, recipe: Recipe) -> dict[str, bytes]:
+    """Those in the folder of the weights stay with them."""
+    after = target.keymap.target
+    if not after.layout.sidecars:
+        return {}
+    files = sidecar_files(target.description, target.consumer_files, recipe.dtype or _stored_dtype(target))
+    usual = after.layout.naming.folder
+    return {
+        after.folder + name.removeprefix(usual) if name.startswith(usual) else name: data
+        for name, data in files.items()
+    }
 
 
 def _usual_name(source: Source, after: Arrangement) -> str:
@@ -168,7 +178,7 @@ def _chunk_files(
     planner: Planner, after: Arrangement, paths: Mapping[str, Path], mesh: ParallelDims
 ) -> tuple[list[WeightFile], list[SmallFile]]:
     tensors = planner.stage(0)
-    contents, folder, weights, items = _contents(tensors), after.layout.naming.folder, [], []
+    contents, folder, weights, items = _contents(tensors), after.folder, [], []
     for rank, chunks in deal_chunks(after, mesh).items():
         name = dcp_writer.file_name(rank)
         blueprint, placed = dcp_writer.data_file(name, chunks, contents)

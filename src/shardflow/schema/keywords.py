@@ -72,3 +72,5 @@ class ConvertOptions(LoadOptions, CompareOptions, total=False):
     cluster: str | None
     verify: VerifyMode | None
     training_state: bool | None
+    global_batch_size: int | None
+    min_lr: float | None

@@ -155,6 +155,8 @@ def parse_split(rule: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+_Samples = Annotated[int, Field(ge=1, lt=1 << 31), BeforeValidator(_not_a_switch)]
+_Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 _Text = Annotated[str, Field(min_length=1)]
 _Url = Annotated[_Text, BeforeValidator(_path_text)]
 _Urls = Annotated[tuple[_Url, ...], BeforeValidator(_several)]
@@ -313,6 +315,10 @@ class Recipe(BaseModel):
     """Write the language model's matrices in FP8, with a scale for each 128x128 block or for each row."""
     training_state: bool = _output(False, "Training state", "", _CONVERT)
     """Carry the optimizer, the scheduler and the step too, so that the run can resume from the release."""
+    global_batch_size: _Samples | None = _output(None, "Global batch size", "N", _CONVERT)
+    """With --training-state into megatron: the samples in each step so far, which its scheduler counts."""
+    min_lr: _Rate | None = _output(None, "Lowest learning rate", "RATE", _CONVERT)
+    """With --training-state into megatron: where the schedule ends. Its optimizer's state holds that."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -336,6 +342,8 @@ class Recipe(BaseModel):
             problem = "training_state: an optimizer's state does not fit weights that are computed anew"
         elif self.training_state and not self.default_remap:
             problem = "training_state: it needs default_remap"
+        elif not self.training_state and (self.global_batch_size, self.min_lr) != (None, None):
+            problem = "global_batch_size and min_lr mean nothing without training_state"
         else:
             return
         raise RequestError("the request is not valid", [problem])

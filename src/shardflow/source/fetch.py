@@ -40,7 +40,7 @@ from shardflow.source.sidecars import (
     read_settings_file,
     sidecar_folder,
 )
-from shardflow.source.state_files import SavedTraining, split_off_state, with_state_files
+from shardflow.source.state_files import SavedTraining, split_off_megatrons, split_off_state, with_state_files
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
 from shardflow.source.zero import read_zero
 from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files, universal_files
@@ -267,8 +267,12 @@ def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
 
 def with_training(source: Source, headers: Headers | None) -> Source:
     """`headers` are those of the folder whose files may hold the state."""
-    weights, saved = split_off_state(source.ranks[0])
-    saved = with_state_files(saved, source.files, headers) if headers else saved
+    index, is_dcp = source.ranks[0], source.format == DCP.name
+    if headers and is_dcp and (megatrons := split_off_megatrons(source.url, index, source.files, headers)):
+        weights, saved = megatrons
+    else:
+        weights, saved = split_off_state(index)
+        saved = with_state_files(saved, source.files, headers) if headers else saved
     addresses = {*source.addresses, *(file.address for file in saved.files)}
     return replace(source, ranks=[weights, *source.ranks[1:]], training=saved, addresses=addresses)
 

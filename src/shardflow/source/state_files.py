@@ -1,5 +1,6 @@
 """Finding a checkpoint's training state: among its own entries, and in the files beside it."""
 
+import posixpath
 import re
 from dataclasses import dataclass, replace
 
@@ -7,10 +8,12 @@ from shardflow.errors import IncompleteError, RequestError
 from shardflow.formats import dcp_reader
 from shardflow.index.entries import Index, Path, Value
 from shardflow.index.key_names import CONTAINERS, is_training_state, lies_in_training_state
+from shardflow.layouts.megatron_job import COMMON
 from shardflow.layouts.names import WORLD_RANK
 from shardflow.models.configs import parse_json
 from shardflow.source.dtensors import assemble
 from shardflow.source.headers import Headers
+from shardflow.source.megatron_state import common_state, with_masters
 from shardflow.storage.folder import File
 
 TRAINER_STATE = "trainer_state.json"
@@ -37,6 +40,16 @@ class SavedTraining:
     files: tuple[File, ...] = ()
     """Beside the weights' own."""
     trainer_state: bytes | None = None
+    megatron: "MegatronState | None" = None
+
+
+@dataclass(frozen=True)
+class MegatronState:
+    common: Index
+    """Its plain values."""
+    moments: Index
+    origins: dict[Path, str]
+    """Of the moments and of the masters. All go by the weight's key and the slot."""
 
 
 def split_off_state(index: Index) -> tuple[Index, SavedTraining]:
@@ -52,6 +65,19 @@ def split_off_state(index: Index) -> tuple[Index, SavedTraining]:
         else:
             weights[path] = entry
     return weights, SavedTraining(state, origins)
+
+
+def split_off_megatrons(
+    url: str, index: Index, files: list[File], headers: Headers
+) -> tuple[Index, SavedTraining] | None:
+    """None unless it is torch_dist, whose `files` end with its metadata."""
+    name = posixpath.join(posixpath.dirname(files[-1].name), COMMON)
+    beside = (headers.pin(name),) if name in headers.listing else ()
+    if (common := common_state(index, headers.read(name)[1] if beside else None)) is None:
+        return None
+    weights, moments, origins = with_masters(url, index)
+    weights, saved = split_off_state(weights)
+    return weights, replace(saved, files=beside, megatron=MegatronState(common, moments, origins))
 
 
 def _is_a_root(name: str) -> bool:

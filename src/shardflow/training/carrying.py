@@ -16,19 +16,23 @@ from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.model_keys import transformers_rows
 from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
+from shardflow.source.megatron_state import SAVE_AGAIN
+from shardflow.training.from_megatron import read_megatrons
 from shardflow.training.positions import with_names
 from shardflow.training.resumption import Resumption, Transfer
 from shardflow.training.saved_state import SavedState, read_state
-from shardflow.training.settings import has_torch_scheduler
+from shardflow.training.settings import has_torch_scheduler, is_deepspeeds
 from shardflow.training.slots import Slots, rows_by_name
 from shardflow.training.to_dcp import for_get_state_dict, for_torchtitan, fused_attention
 from shardflow.training.to_deepspeed import for_deepspeed
+from shardflow.training.to_megatron import for_megatron
 from shardflow.training.to_trainer import for_trainer
 from shardflow.wording import Problem, some
 
+_Target = Callable[[Transfer], Resumption]
 _TARGETS = (
-    "It goes to one rank of hf, for Trainer; to --format dcp, for get_state_dict; to --layout torchtitan; "
-    "and to --format deepspeed."
+    "It goes to one rank of hf, for Trainer; to --format dcp, for get_state_dict; to --layout torchtitan or "
+    "megatron, as dcp; and to --format deepspeed."
 )
 
 
@@ -42,19 +46,17 @@ def with_training_state(
 ) -> tuple[MappedSource, Arrangement, Resumption]:
     assert source.training is not None
     arrange = _trainer(after.layout, container, recipe)
-    if mapped.arrangement.layout is MEGATRON or len(source.ranks) > 1:
-        raise RequestError(f"the training state of {mapped.arrangement.layout.name}'s ranks is not read")
-    saved = with_names(read_state(source.url, source.training), source, mapped)
+    saved = _read(source, mapped)
     is_titans = mapped.arrangement.layout is TORCHTITAN
     names = rows_by_name(source, mapped, fused_attention(mapped) if is_titans else transformers_rows(mapped))
     slots = Slots(mapped, after, problems)
-    resumption = arrange(Transfer(source, saved, names, slots, recipe.mesh.world_size > 1))
+    resumption = arrange(Transfer(source, saved, names, slots, recipe))
     mapped, after, unused = slots.finish()
 
     carried = set(mapped.remapped.origins.values())
     tensors = [
         *(each for own in saved.parameters.values() for each in own.tensors.values()),
-        *saved.ema.values(),
+        *(each for ema in saved.emas.values() for each in ema.values()),
     ]
     lost = [
         name
@@ -62,13 +64,29 @@ def with_training_state(
         if name not in carried
     ]
     absorbed = dict.fromkeys(lost, ((), "dropped: it cannot cross"))
-    warnings = [*resumption.warnings, *_warnings(source, saved, lost, container, recipe)]
+    warnings = [*resumption.warnings, *_warnings(source, saved, lost, arrange, recipe)]
     mapped = replace(mapped, absorbed={**mapped.absorbed, **absorbed}, warnings=[*mapped.warnings, *warnings])
-    return mapped, replace(after, files=resumption.files), replace(resumption, values=saved.read)
+    after = replace(after, files=resumption.files, step_folder=resumption.folder)
+    return mapped, after, replace(resumption, values=saved.read)
 
 
-def _trainer(layout: Layout, container: Format, recipe: Recipe) -> Callable[[Transfer], Resumption]:
+def _read(source: Source, mapped: MappedSource) -> SavedState:
+    assert source.training is not None
+    layout = mapped.arrangement.layout
+    if layout is MEGATRON and source.training.megatron:
+        return read_megatrons(source.url, source.training, source.training.megatron, mapped)
+    if layout is MEGATRON or source.training.megatron or len(source.ranks) > 1:
+        advice = SAVE_AGAIN if layout is MEGATRON else ""
+        raise RequestError(f"the training state of {layout.name}'s ranks is not read", advice=advice)
+    return with_names(read_state(source.url, source.training), source, mapped)
+
+
+def _trainer(layout: Layout, container: Format, recipe: Recipe) -> _Target:
     has_own_names = layout in (HF, TRANSFORMERS, PLAIN)
+    if container is DCP and layout is MEGATRON:
+        return for_megatron
+    if recipe.global_batch_size is not None or recipe.min_lr is not None:
+        raise RequestError("--global-batch-size and --min-lr are only for --layout megatron")
     if container is DCP and (has_own_names or layout is TORCHTITAN):
         return for_torchtitan if layout is TORCHTITAN else for_get_state_dict
     if recipe.mesh.world_size == 1 and has_own_names and container is DEEPSPEED:
@@ -82,7 +100,7 @@ def _trainer(layout: Layout, container: Format, recipe: Recipe) -> Callable[[Tra
 
 
 def _warnings(
-    source: Source, saved: SavedState, lost: list[str], container: Format, recipe: Recipe
+    source: Source, saved: SavedState, lost: list[str], arrange: _Target, recipe: Recipe
 ) -> list[str]:
     assert source.training is not None
     read = {file.name.partition("/")[0] for file in source.training.files}
@@ -91,10 +109,13 @@ def _warnings(
     warnings.append(
         "random numbers and the data loader's place do not cross. Seed the trainer, and tell it what to skip"
     )
-    if not has_torch_scheduler(saved) and not (container is DEEPSPEED and saved.scheduler):
+    takes_any_scheduler = arrange is for_megatron or (arrange is for_deepspeed and is_deepspeeds(saved))
+    if not (has_torch_scheduler(saved) or takes_any_scheduler):
         warnings.append(
             f"the source has no state of a torch scheduler. The run is at step {saved.counters['step']}"
         )
-    if recipe.dtype in ("bfloat16", "float16") and container is not DEEPSPEED:
+    if recipe.dtype in ("bfloat16", "float16") and arrange not in (for_deepspeed, for_megatron):
         warnings.append(f"the master weights are now {recipe.dtype}, so the run will not resume exactly")
+    if source.training.megatron and saved.read:
+        warnings.append("the weights are the optimizer's float32 masters")
     return warnings

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from shardflow.index.entries import Path
 from shardflow.layouts.table import Row
+from shardflow.schema.recipe import Recipe
 from shardflow.source.fetch import Source
 from shardflow.training.saved_state import SavedState
 from shardflow.training.slots import Slots
@@ -18,8 +19,11 @@ class Transfer:
     names: Mapping[str, Row | None]
     """The weight that each of those stands for."""
     slots: Slots
-    is_sharded: bool
-    """The output has a mesh of several ranks."""
+    recipe: Recipe
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.recipe.mesh.world_size > 1
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,7 @@ class Resumption:
     warnings: tuple[str, ...] = ()
     values: tuple[str, ...] = ()
     """The source's names of the steps and settings that went into it."""
+    folder: str = ""
+    """Where the weights lie, if the trainer goes by a step's folder."""
+    follows_usage: bool = False
+    """The layout's own way to load it comes first."""

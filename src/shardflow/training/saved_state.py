@@ -1,5 +1,7 @@
 """An optimizer's state, its scheduler and the counters, whichever trainer saved them."""
 
+import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,8 @@ from shardflow.wording import some
 
 Settings = dict[str, Any]
 _ADVICE = "If DeepSpeed saved it in a folder beside the weights, name that folder."
+_TITANS_EMA = re.compile(r"state\.(?P<weight>.+)\.ema_params\.(?P<ema>\w+)")
+_NAMED_EMA = re.compile(r"(?P<ema>(decay|half_life)_[0-9pem]+)\.(?P<weight>.+)")
 _MEMBERS = ("params", "param_names")
 
 
@@ -30,6 +34,12 @@ class ParameterState:
     scalars: dict[str, object] = field(default_factory=dict)
     """Such as the step: a Scalar, or a plain value."""
 
+    @property
+    def step(self) -> int | None:
+        step = self.scalars.get("step")
+        number = step.number if isinstance(step, Scalar) else step
+        return int(number) if isinstance(number, int | float) and math.isfinite(number) else None
+
 
 @dataclass(frozen=True)
 class SavedState:
@@ -39,7 +49,8 @@ class SavedState:
     scheduler: Settings | None
     counters: dict[str, int]
     """`step` is always among them."""
-    ema: dict[str, tuple[str, OnDisk]]
+    emas: dict[str, dict[str, tuple[str, OnDisk]]]
+    """By torchtitan's name for each, such as decay_0p999, or else by none. Then by weight."""
     read: tuple[str, ...]
     """The source's names of the plain values that went into this."""
     unread: tuple[str, ...]
@@ -58,16 +69,10 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         if (step := group.settings.pop("step", None)) is not None:
             for name in filter(parameters.__contains__, group.members):
                 parameters[name].scalars.setdefault("step", step)
-    steps = (each.scalars.get("step") for each in parameters.values())
-    numbers = [step.number if isinstance(step, Scalar) else step for step in steps]
-    counters.setdefault("step", int(max((n for n in numbers if isinstance(n, int | float)), default=0)))
-    ema = {
-        ".".join(path[1:]): (saved.origins[path], entry)
-        for path, entry in saved.index.items()
-        if path[0] == "ema" and isinstance(entry, OnDisk) and ".ema_params." not in path[-1]
-    }
+    counters.setdefault("step", max((each.step or 0 for each in parameters.values()), default=0))
+    emas = _emas(saved)
     tensors = {origin for each in parameters.values() for origin, _ in each.tensors.values()}
-    tensors |= {origin for origin, _ in ema.values()}
+    tensors |= {origin for ema in emas.values() for origin, _ in ema.values()}
     used = [optimizer, *filter(None, [scheduler])]
     rest = {path: origin for path, origin in saved.origins.items() if origin not in tensors}
     read = {
@@ -81,10 +86,21 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         is_by_position,
         _scheduler(url, below(saved.index, *scheduler)) if scheduler else None,
         counters,
-        ema,
+        emas,
         tuple(origin for path, origin in rest.items() if path in read),
         tuple(origin for path, origin in rest.items() if path not in read),
     )
+
+
+def _emas(saved: SavedTraining) -> dict[str, dict[str, tuple[str, OnDisk]]]:
+    emas: dict[str, dict[str, tuple[str, OnDisk]]] = defaultdict(dict)
+    for path, entry in saved.index.items():
+        if path[0] == "ema" and isinstance(entry, OnDisk):
+            name = ".".join(path[1:])
+            match = _TITANS_EMA.fullmatch(name) or _NAMED_EMA.fullmatch(name)
+            ema, weight = (match["ema"], match["weight"]) if match else ("", name)
+            emas[ema][weight] = saved.origins[path], entry
+    return dict(emas)
 
 
 def _root(url: str, index: Index, word: str) -> Path | None:

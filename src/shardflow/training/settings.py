@@ -27,6 +27,10 @@ def has_torch_scheduler(saved: SavedState) -> bool:
     return isinstance((saved.scheduler or {}).get("last_epoch"), int)
 
 
+def is_deepspeeds(saved: SavedState) -> bool:
+    return "last_batch_iteration" in (saved.scheduler or {})
+
+
 def scheduler_for(saved: SavedState, groups: Sequence[Group], origins: Sequence[int]) -> Settings:
     """For groups that have the settings of the source's groups with these numbers.
 

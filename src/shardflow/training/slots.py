@@ -13,7 +13,7 @@ from shardflow.mapping.keymap import Arrangement, Weight, extra_row
 from shardflow.models.model import axis_of
 from shardflow.source.fetch import Source
 from shardflow.training.plain_values import Scalar
-from shardflow.training.saved_state import Group, ParameterState, SavedState
+from shardflow.training.saved_state import Group, ParameterState, SavedState, Settings
 from shardflow.wording import Problem
 
 _WHOLE_ONLY = "is factored or quantised, so the parameter can be neither cut, fused nor reordered"
@@ -44,6 +44,12 @@ class Slots:
         self._source_rows[own.key], self._tensors[own.key] = own, (origin, tensor)
         for part, slot in zip(row.parts, own.parts, strict=True):
             self._weights[slot] = replace(self.mapped.arrangement.weights[part], dtype=tensor.dtype)
+
+    def read_masters(self, name: str) -> None:
+        """The source's weights are the masters, whatever the output's are cast to."""
+        keys = self.mapped.remapped
+        for row in (row for row in self.mapped.arrangement.rows if not self.has(row, name)):
+            self.read(row, name, keys.origins[row.key], keys.ranks[0][row.key])
 
     def has(self, row: Row, name: str) -> bool:
         return all(part in self._weights for part in _slot_row(row, "", name).parts)
@@ -100,12 +106,14 @@ def _slot_row(row: Row, key: str, name: str) -> Row:
 
 
 @dataclass(frozen=True)
-class _Owner:
-    """A parameter of the source's optimizer."""
+class Trained:
+    """A parameter of an optimizer."""
 
     name: str
+    """In the source."""
     row: Row
     group: int
+    settings: Settings
     state: ParameterState
     is_element_wise: bool
 
@@ -135,10 +143,22 @@ def rows_by_name(source: Source, mapped: MappedSource, further: Iterable[Row]) -
 def carry_optimizer(
     slots: Slots, saved: SavedState, names: Mapping[str, Row | None], parameters: Sequence[Row], is_cut: bool
 ) -> Optimizer:
-    """`parameters` are the rows of the output as its optimizer sees them. `is_cut` if that shards them."""
-    owners = dict(_owners(slots, saved, names))
+    """As torch's optimizers keep it."""
     state: dict[str, dict[str, object]] = {}
     members: list[list[str]] = [[] for _ in saved.groups]
+    for each in trained_rows(slots, saved, names, parameters, is_cut):
+        members[each.group].append(each.row.key)
+        state |= {each.row.key: fields} if (fields := _fields(slots, each)) else {}
+    return Optimizer(
+        state, [Group(g.settings, tuple(own)) for g, own in zip(saved.groups, members, strict=True)]
+    )
+
+
+def trained_rows(
+    slots: Slots, saved: SavedState, names: Mapping[str, Row | None], parameters: Sequence[Row], is_cut: bool
+) -> list[Trained]:
+    """`parameters` are the rows of the output as its optimizer sees them. `is_cut` if that shards them."""
+    owners, found = dict(_owners(slots, saved, names)), []
     for row in parameters:
         own = [owners.get(part) for part in row.parts]
         if (first := next(filter(None, own), None)) is None:
@@ -150,19 +170,18 @@ def carry_optimizer(
         elif not first.is_element_wise and (is_cut or _geometry(row) != _geometry(first.row)):
             slots.problems.append((first.name, f"its state ({', '.join(first.state.tensors)}) {_WHOLE_ONLY}"))
         else:
-            members[first.group].append(row.key)
-            state |= {row.key: fields} if (fields := _fields(slots, row, first)) else {}
+            found.append(replace(first, row=row))
     placed = {part for row in parameters for part in row.parts}
     lost = (owner.name for part, owner in owners.items() if part not in placed)
     slots.problems += [
         (name, "it is trained, but is no parameter of the output") for name in dict.fromkeys(lost)
     ]
-    return Optimizer(
-        state, [Group(g.settings, tuple(own)) for g, own in zip(saved.groups, members, strict=True)]
-    )
+    return found
 
 
-def _owners(slots: Slots, saved: SavedState, names: Mapping[str, Row | None]) -> Iterator[tuple[str, _Owner]]:
+def _owners(
+    slots: Slots, saved: SavedState, names: Mapping[str, Row | None]
+) -> Iterator[tuple[str, Trained]]:
     """By canonical tensor."""
     groups = {name: number for number, group in enumerate(saved.groups) for name in group.members}
     slots.problems += [
@@ -193,7 +212,8 @@ def _owners(slots: Slots, saved: SavedState, names: Mapping[str, Row | None]) ->
             continue
         for slot, (origin, tensor) in state.tensors.items() if is_element_wise else ():
             slots.read(row, slot, origin, tensor)
-        yield from dict.fromkeys(row.parts, _Owner(name, row, group, state, is_element_wise)).items()
+        owner = Trained(name, row, group, saved.groups[group].settings, state, is_element_wise)
+        yield from dict.fromkeys(row.parts, owner).items()
 
 
 def _misfit(state: ParameterState, shape: tuple[int, ...]) -> str:
@@ -204,7 +224,7 @@ def _misfit(state: ParameterState, shape: tuple[int, ...]) -> str:
     return ""
 
 
-def _difference(first: _Owner, others: Sequence[_Owner | None]) -> str:
+def _difference(first: Trained, others: Sequence[Trained | None]) -> str:
     for other in others:
         if other is None:
             return "whether they are trained"
@@ -224,7 +244,8 @@ def _geometry(row: Row) -> object:
     return row.parts, row.order, row.groups, row.transposed, row.leading, row.padding and row.length
 
 
-def _fields(slots: Slots, row: Row, owner: _Owner) -> dict[str, object]:
+def _fields(slots: Slots, owner: Trained) -> dict[str, object]:
+    row = owner.row
     fields: dict[str, object] = {}
     for name, value in owner.state.scalars.items():
         if (

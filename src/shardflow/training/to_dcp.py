@@ -34,7 +34,7 @@ def for_get_state_dict(transfer: Transfer) -> Resumption:
         for group in optimizer.groups
     ]
     state: dict[str, object] = {"optimizer": {"state": optimizer.state, "param_groups": groups}}
-    state |= {"step": saved.counters["step"], "ema": _ema(transfer, weights)}
+    state |= {"step": saved.counters["step"], "ema": _nested_emas(transfer, weights)}
     state |= {"lr_scheduler": scheduler_for(saved, optimizer.groups, range(len(groups)))}
     slots.after = replace(slots.after, rows=tuple(replace(row, key=f"model.{row.key}") for row in weights))
     paths = _stored(slots, state) | {f"model.{row.key}": ("model", row.key) for row in weights}
@@ -53,7 +53,8 @@ def for_torchtitan(transfer: Transfer) -> Resumption:
         flat |= {f"param_groups.{key}.{name}": each for key in group.members for name, each in settings}
     counters = {"step": saved.counters["step"], "ntokens_seen": saved.counters.get("ntokens_seen", 0)}
     scheduler = scheduler_for(saved, optimizer.groups[:1], [0])
-    paths = _stored(slots, {"optimizer": flat, "train_state": counters, "lr_scheduler": scheduler})
+    state: dict[str, object] = {"optimizer": flat, "train_state": counters, "lr_scheduler": scheduler}
+    paths = _stored(slots, state | {"ema": _titans_emas(transfer, parameters)})
     warnings = (
         ()
         if "ntokens_seen" in saved.counters
@@ -75,13 +76,36 @@ def _untied(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if not row.tied]
 
 
-def _ema(transfer: Transfer, weights: Sequence[Row]) -> dict[str, Held]:
-    slots = transfer.slots
-    for name, (origin, tensor) in transfer.saved.ema.items():
+def _nested_emas(transfer: Transfer, weights: Sequence[Row]) -> dict[str, object]:
+    """Each is a state dict. Those that have names lie under them."""
+    nested: dict[str, object] = {}
+    for ema in transfer.saved.emas:
+        prefix, slot = f"ema.{ema}." if ema else "ema.", _read_ema(transfer, ema)
+        rows = [row for row in weights if transfer.slots.has(row, slot)]
+        own = {row.key: transfer.slots.write(row, slot, prefix + row.key) for row in rows}
+        nested |= {ema: own} if ema else own
+    return nested
+
+
+def _titans_emas(transfer: Transfer, parameters: Sequence[Row]) -> dict[str, Held]:
+    """It asks for each by its decay, so one without a name cannot cross."""
+    flat = {}
+    for ema in filter(None, transfer.saved.emas):
+        slot = _read_ema(transfer, ema)
+        for row in (row for row in parameters if transfer.slots.has(row, slot)):
+            key = f"state.{row.key}.ema_params.{ema}"
+            flat[key] = transfer.slots.write(row, slot, f"ema.{key}")
+    return flat
+
+
+def _read_ema(transfer: Transfer, ema: str) -> str:
+    """Returns its slot."""
+    slots, slot = transfer.slots, f"ema{ema}"
+    for name, (origin, tensor) in transfer.saved.emas[ema].items():
         row = transfer.names.get(without_wrappers(name))
-        if row and not slots.has(row, "ema") and tensor.shape == slots.mapped.arrangement.stored_shape(row):
-            slots.read(row, "ema", origin, tensor)
-    return {row.key: slots.write(row, "ema", f"ema.{row.key}") for row in weights if slots.has(row, "ema")}
+        if row and not slots.has(row, slot) and tensor.shape == slots.mapped.arrangement.stored_shape(row):
+            slots.read(row, slot, origin, tensor)
+    return slot
 
 
 def _stored(slots: Slots, state: dict[str, object]) -> dict[str, Path]:

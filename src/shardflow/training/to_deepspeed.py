@@ -7,15 +7,15 @@ from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, UNIVERSAL_
 from shardflow.source.zero_partitions import MASTER
 from shardflow.storage.folder import is_inner_path, is_plain_name
 from shardflow.training.resumption import Resumption, Transfer
-from shardflow.training.settings import has_torch_scheduler, scheduler_for
+from shardflow.training.settings import is_deepspeeds, scheduler_for
 from shardflow.training.slots import carry_optimizer, state_key
 from shardflow.wording import some
 
 _VERSION = "0.20.4"
 """That of the DeepSpeed whose files these imitate. It insists on one."""
 _USAGE = (
-    'To resume with ZeRO stage 1 or 2, and an optimizer of the same groups: set "checkpoint": '
-    '{{"load_universal": true}}, and call engine.load_checkpoint({!r}).'
+    'To resume with an optimizer of the same groups: set "checkpoint": {{"load_universal": true}}, and call '
+    "engine.load_checkpoint({!r}). ZeRO stage 3 needs DeepSpeed 0.20.4 or later."
 )
 
 
@@ -23,9 +23,7 @@ def for_deepspeed(transfer: Transfer) -> Resumption:
     slots, saved, after = transfer.slots, transfer.saved, transfer.slots.after
     rows = {row.key: row for row in after.rows if not row.tied}
     optimizer = carry_optimizer(slots, saved, transfer.names, list(rows.values()), is_cut=True)
-    keys = slots.mapped.remapped
-    for row in (row for row in slots.mapped.arrangement.rows if not slots.has(row, MASTER)):
-        slots.read(row, MASTER, keys.origins[row.key], keys.ranks[0][row.key])
+    slots.read_masters(MASTER)
 
     step = f"global_step{saved.counters['step']}"
     trained = [name for group in optimizer.groups for name in group.members]
@@ -42,7 +40,6 @@ def for_deepspeed(transfer: Transfer) -> Resumption:
         "param_groups": [g.settings | {"params": [n]} for n, g in enumerate(optimizer.groups)],
         "param_group_param_names": [list(group.members) for group in optimizer.groups],
     }
-    is_deepspeeds = saved.scheduler is not None and not has_torch_scheduler(saved)
     torchs = scheduler_for(saved, optimizer.groups, range(len(optimizer.groups)))
     owners = {row.parts: key for key, row in rows.items()}
     files[f"{step}/{MODEL_FILE}"] = {
@@ -54,7 +51,7 @@ def for_deepspeed(transfer: Transfer) -> Resumption:
             row.key: owners[row.parts] for row in after.rows if row.tied and row.parts in owners
         },
         "optimizer": None,
-        "lr_scheduler": saved.scheduler if is_deepspeeds else torchs,
+        "lr_scheduler": saved.scheduler if is_deepspeeds(saved) else torchs,
         "global_steps": saved.counters["step"],
         "skipped_steps": saved.counters.get("skipped_steps", 0),
         **{name: saved.counters[name] for name in ["global_samples"] if name in saved.counters},

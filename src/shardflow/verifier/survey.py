@@ -58,7 +58,7 @@ class _Survey:
     ) -> None:
         self._folder, self._open, self._output = folder, opener, output
         self._weights = [record for record in records if record.role == "weights"]
-        metadata = output.arrangement.layout.naming.folder + dcp_reader.METADATA
+        metadata = output.arrangement.folder + dcp_reader.METADATA
         self._metadata = metadata if any(record.name == metadata for record in records) else None
         form, table = output.arrangement.form, output.arrangement.layout.table
         self._stages = 1 if form.chunked else form.pp * (form.ep if table.ep_adds_ranks else 1)

@@ -11,6 +11,7 @@ one of
     {"do": "resume", "config": CONFIG_JSON, "model": DCP_FOLDER, "out": DCP_FOLDER, "tokens": FILE}
 
 To resume is to load the training state, take one step on the tokens, and save all of it again.
+In 0.4 that includes an EMA, if "ema" gives its decay.
 A save is of random weights, or of those in its optional "model".
 Only the model's sizes and settings come from Hugging Face's config.json, so a converter is judged by the
 logits alone.
@@ -117,6 +118,8 @@ def resume(model, job):
     schedulers = release.LRSchedulersContainer(optimizers, lambda step: (10 - step) / 10)
     wrapper, counters = release.ModelWrapper(model), Counters(step=0, ntokens_seen=0)
     others = {"optimizer": optimizers, "lr_scheduler": schedulers, "train_state": counters}
+    if "ema" in job:
+        others["ema"] = release.ema(model, float(job["ema"]))
     with torch.enable_grad():
         state = wrapper.state_dict() | others
         dcp.load(state, checkpoint_id=job["model"])
@@ -128,6 +131,8 @@ def resume(model, job):
     optimizers.step()
     schedulers.step()
     counters["step"] += 1
+    if "ema" in job:
+        others["ema"].step(counters["step"])
     dcp.save(release.ModelWrapper(model).state_dict() | others, checkpoint_id=job["out"])
 
 

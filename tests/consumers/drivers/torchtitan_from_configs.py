@@ -176,3 +176,9 @@ def optimizers(model):
     else:
         config = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=1e-3, fused=False)])
     return config.build(model_parts=[model])
+
+
+def ema(model, decay):
+    from torchtitan.components.optim.ema import EMA
+
+    return EMA.Config(decays=[decay]).build(model_parts=[model])
