@@ -97,6 +97,10 @@ REQUESTS = {
     "state-to-dcp": ("llama-run", {"training_state": True, "tp": 2, "dp_shard": 2}),
     "state-to-torchtitan": ("llama-run", {"training_state": True, "layout": "torchtitan"}),
     "state-to-trainer": ("llama-run", {"training_state": True, "layout": "hf", "format": "safetensors"}),
+    "state-to-megatron": (
+        "llama-run",
+        {"training_state": True, "layout": "megatron", "global_batch_size": 8},
+    ),
     "state-to-deepspeed": ("llama-run", {"training_state": True, "format": "deepspeed"}),
     "deepspeed-export": ("state-to-deepspeed", {"format": "safetensors"}),
     "companion-file": ("cosmos/model.pt", {"tp": 2, "companion": "notes.txt"}),

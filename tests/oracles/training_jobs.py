@@ -4,9 +4,9 @@ Usage: python -m tests.oracles.training_jobs save|load|resume FOLDER
 """
 
 import copy
-import functools
 import json
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -216,26 +216,43 @@ def load(rank, root):
 
 
 def resume(rank, root):
-    """FSDP2 trains on four ranks, and saves as verl does. Rank 0 converts that, and another mesh goes on."""
+    """FSDP2 trains on four ranks, and saves as verl and as accelerate do. Another mesh goes on from each."""
     for name, mesh in (("llama_tied", "fsdp2-tp2"), ("qwen3_moe", "hsdp")):
-        run, release = root / name, root / f"{name}-release"
-        save = functools.partial(save_optimizer_like_verl, run, rank)
-        weights = {
-            "expected": resuming.train_with_torch(
-                parallelised(resuming.model_of(name), "fsdp4"), save, groups=1
-            )
-        }
-        dist.barrier()
-        if rank == 0:
-            shardflow.convert(run, release, training_state=True, format="dcp", **MESHES[mesh])
-        dist.barrier()
-        model = parallelised(resuming.model_of(name, trained=False), mesh)
-        weights["found"] = resuming.resume_with_torch(model, release, groups=1)
-        whole = {
-            side: {key: each.full_tensor() for key, each in own.items()} for side, own in weights.items()
-        }
-        if rank == 0:
-            torch.save(whole, root / f"{name}.pt")
+        runs = {"verl": save_optimizer_like_verl, "accelerate": save_with_accelerate}
+
+        def save(*parts, name=name, runs=runs):
+            for trainer, saver in runs.items():
+                saver(root / f"{name}-{trainer}", rank, *parts)
+
+        expected = resuming.train_with_torch(parallelised(resuming.model_of(name), "fsdp4"), save, groups=1)
+        for run in (root / f"{name}-{trainer}" for trainer in runs):
+            dist.barrier()
+            if rank == 0:
+                shardflow.convert(run, f"{run}-release", training_state=True, format="dcp", **MESHES[mesh])
+            dist.barrier()
+            model = parallelised(resuming.model_of(name, trained=False), mesh)
+            found = resuming.resume_with_torch(model, f"{run}-release", groups=1)
+            whole = {
+                side: {key: each.full_tensor() for key, each in own.items()}
+                for side, own in (("expected", expected), ("found", found))
+            }
+            if rank == 0:
+                torch.save(whole, f"{run}.pt")
+
+
+def save_with_accelerate(folder, rank, model, optimizer, scheduler):
+    """By the functions that it and Trainer call under FSDP. An Accelerator takes FSDP only on a GPU."""
+    from accelerate import FullyShardedDataParallelPlugin, PartialState
+    from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+
+    PartialState(cpu=True)
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    accelerator = types.SimpleNamespace(process_index=rank, num_processes=WORLD, is_fsdp2=True)
+    save_fsdp_model(plugin, accelerator, model, folder)
+    save_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+    if rank == 0:
+        torch.save(scheduler.state_dict(), folder / "scheduler.bin")
+        model.config.save_pretrained(folder)
 
 
 def save_optimizer_like_verl(folder, rank, model, optimizer, scheduler):

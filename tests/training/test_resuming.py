@@ -128,10 +128,11 @@ def test_a_model_without_a_config_in_one_file(tmp_path, out):
     assert_same(step(*second), step(*first))
 
 
-def test_verls_files_to_another_mesh_of_real_ranks(gloo_job, tmp_path):
+def test_verls_and_accelerates_files_to_another_mesh_of_real_ranks(gloo_job, tmp_path):
     gloo_job("resume", tmp_path)
     for name in MODELS:
-        assert_close(**torch.load(tmp_path / f"{name}.pt"))
+        for trainer in ("verl", "accelerate"):
+            assert_close(**torch.load(tmp_path / f"{name}-{trainer}.pt"))
 
 
 @pytest.mark.parametrize("moment", ["exp_avg", "exp_avg_sq"])

@@ -1,6 +1,7 @@
 """What --training-state carries, what it refuses, and what it says."""
 
 import copy
+import io
 import json
 import os
 
@@ -61,7 +62,8 @@ def by_position(folder, change=lambda optimizer: None, **config):
 
 
 def loaded(folder):
-    dcp_to_torch_save(folder, file := folder.with_suffix(".pt"))
+    dcp_to_torch_save(folder, file := io.BytesIO())
+    file.seek(0)
     return torch.load(file)
 
 
@@ -226,7 +228,7 @@ def up_apart(**changes):
             "cannot be carried",
         ),
         (lambda state: None, {"layout": "vllm"}, "cannot go to one rank of vllm"),
-        (lambda state: None, {"layout": "megatron"}, "cannot go to one rank of megatron"),
+        (lambda state: None, {"layout": "megatron", "format": "torch"}, "cannot go to one rank of megatron"),
         (lambda state: None, {"format": "torch", "tp": 2}, "cannot go to ranks of hf"),
         (lambda state: None, {"quantize": "fp8-block"}, "computed anew"),
     ],
@@ -319,7 +321,7 @@ def test_a_fault_in_writing_the_optimizers_file_is_caught(tmp_path, out, monkeyp
         shardflow.convert(saved_run(tmp_path / "run", run()), out, training_state=True, **TRAINER)
 
 
-_PLAIN = st.recursive(
+PLAIN = st.recursive(
     st.none()
     | st.booleans()
     | st.integers(-3, 3)
@@ -344,7 +346,7 @@ _PLACES = [
 
 
 @settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "150")))
-@given(place=st.sampled_from(_PLACES), value=_PLAIN, container=st.sampled_from(["dcp", "deepspeed"]))
+@given(place=st.sampled_from(_PLACES), value=PLAIN, container=st.sampled_from(["dcp", "deepspeed"]))
 def test_any_saved_value_gives_a_plan_or_our_own_error(tmp_path_factory, place, value, container):
     state = {"step": torch.tensor(1.0), "exp_avg": torch.ones(2), "exp_avg_sq": torch.ones(2)}
     optimizer = {"state": {0: state}, "param_groups": [{"lr": 1.0, "params": [0]}]}

@@ -10,6 +10,7 @@ from shardflow.errors import RequestError
 from shardflow.formats.dtensor_spec import placed
 from shardflow.formats.limits import MAX_DEPTH, MAX_KEYS
 from shardflow.formats.metadata import Metadata, combined
+from shardflow.formats.numpy_numbers import numpy_number
 from shardflow.formats.pickles import (
     Inert,
     Persistent,
@@ -168,6 +169,8 @@ def value_of(value: object) -> Value:
         return Value(_kind(value), fields=functools.partial(unfold, attributes(value)))
     if origin_of(value) == "torch.Size" and (shape := counts(value)) is not None:
         return Value(_kind(value), fields=functools.partial(unfold, shape))
+    if (number := numpy_number(value)) is not None:
+        return Value(_kind(value), literal=lambda: number)
     if _items(value) is None:
         return Value(_kind(value))
     return Value(
@@ -183,6 +186,8 @@ def _literal(root: object) -> object:
             raise ValueError(f"more than {MAX_DEPTH} levels or {MAX_KEYS:,} entries")
         if _is_plain(value):
             return value
+        if (number := numpy_number(value)) is not None:
+            return number
         if isinstance(value, list | tuple):
             return type(value)(copy(each, depth + 1) for each in value)
         pairs = _items(value)
@@ -222,6 +227,8 @@ def _items(value: object) -> Iterable[tuple[Any, Any]] | None:
             return [*pairs, *value.pairs]
         case "collections.OrderedDict", ():
             return value.pairs
+        case "collections.Counter", (dict(counted),):
+            return counted.items()
     # Some other dict subclass: its items are all there. Its attributes must not hide further tensors.
     if value.pairs:
         state = value.state.values() if isinstance(value.state, dict) else [value.state]

@@ -126,7 +126,12 @@ def _compare(
         except RequestError as error:
             headline = f"the release cannot have been made from {source.url}"
             raise VerificationError(headline, error.problems or [error.headline]) from None
-        return source.url, check_published(folder, release.files, source, target.keymap, recipe, progress)
+        findings = check_published(folder, release.files, source, target.keymap, recipe, progress)
+        expected = target.resumption.small_files if target.resumption else {}
+        if odd := [name for name, data in expected.items() if folder.open(name).read() != data]:
+            problems = [f"{name} is not what the source's training state gives" for name in odd]
+            raise VerificationError(f"the output does not match {source.url}", problems)
+        return source.url, findings
 
 
 def _inputs(release: Manifest, request: Recipe) -> dict[str, tuple[str, ...]]:

@@ -13,13 +13,14 @@ from shardflow.planning.plan import Companion, Plan, SmallFile
 from shardflow.schema.checksums import checksum_problems
 from shardflow.schema.manifest import FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.source.fetch import Source
+from shardflow.source.record import all_inputs
 from shardflow.source.sidecars import CONFIG, is_sidecar
 from shardflow.storage.checksum import checksum_text
 from shardflow.storage.copying import crc_of, same_bytes
 from shardflow.storage.folder import Folder, Stat
 from shardflow.storage.journal import journal_names
 from shardflow.tokenizer.archives import ARCHIVES, ENCODER
-from shardflow.wording import size_text, some
+from shardflow.wording import either, size_text, some
 
 _PLACEHOLDER_SIZE = 1 << 14
 
@@ -347,4 +348,10 @@ def _provenance(release: Manifest, source: Source) -> str:
     before = [(file.name, file.size, file.identity) for file in release.source.files]
     if before != [(file.name, file.size, file.identity) for file in source.files]:
         return "made before the source last changed"
+    if release.inputs and [each.files for each in release.inputs] != [
+        each.files for each in all_inputs(source)
+    ]:
+        return (
+            f"made from another version of the {either(sorted({each.role for each in release.inputs}))} files"
+        )
     return "made with other options, sidecars or companions"

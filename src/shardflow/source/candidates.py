@@ -18,6 +18,8 @@ _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|training_args|train_state|rng_state(_\d+)?|(optim|extra_state)_world_size_\w+)\.(pt|pth|bin)"
     r"|(optimizer_\d+|scheduler_\d+|sampler(_\d+)?|dl_state_dict(_\d+)?)\.bin"
 )
+LIGHTNINGS_REST = "meta.pt"
+"""Beside its DCP: the schedulers and the counters."""
 _PLACE = ("stage", "expert", "rank", "part")
 TRANSFORMERS_ORDER = [
     name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", INDEX_SUFFIX)
@@ -107,7 +109,7 @@ def candidates(files: Iterable[str], shards: bool = True, zero: bool = True) -> 
     if METADATA in found and found[METADATA].files() == [METADATA] and len(found) > 1:
         del found[METADATA]  # some other program's
     elif METADATA in found:
-        found = {key: candidate for key, candidate in found.items() if key not in SETTINGS_FILES}
+        found = {key: each for key, each in found.items() if key not in (*SETTINGS_FILES, LIGHTNINGS_REST)}
     return [c for c in found.values() if not is_trainer_state(c.label)] or list(found.values())
 
 

@@ -25,6 +25,7 @@ from shardflow.storage.folder import File, Range
 
 NAME = "the state dict"
 _ALIGNMENT = 16
+_SAMPLES = 32
 _GATHERING = (
     "Give whole tensors: call full_tensor() on each, or get_model_state_dict with "
     "StateDictOptions(full_state_dict=True)"
@@ -57,6 +58,7 @@ class _TensorFile(File):
         self.name = self.url = self.address = NAME
         self.remote, self.size, self.identity = False, 0, ""
         self.spans: list[_Span] = []
+        self.first_sample: list[list[int]] = []
         self._known: dict[object, _Span] = {}
         self._versions: list[tuple[torch.Tensor, int]] = []
 
@@ -91,8 +93,13 @@ class _TensorFile(File):
             buffer[done - offset :] = bytes(offset + len(buffer) - done)
         return []
 
+    def sample(self) -> list[list[int]]:
+        """A few bytes from all over. A fused optimizer's step leaves a tensor's version as it was."""
+        spans = self.spans[:: max(len(self.spans) // _SAMPLES, 1)]
+        return [span.data[:: len(span.data) // _SAMPLES | 1].tolist() for span in spans]
+
     def check_unchanged(self) -> None:
-        if any(tensor._version != version for tensor, version in self._versions):
+        if self.sample() != self.first_sample or any(each._version != was for each, was in self._versions):
             raise ChangedError(f"{NAME} changed while it was being read. Do not train at the same time")
 
 
@@ -101,6 +108,7 @@ def read_state_dict(state: Mapping[str, object], recipe: Recipe) -> Source:
     index: Index = {path: _entry(value, file) for path, value in _leaves(state, ())}
     for device in {span.data.device for span in file.spans if span.data.is_cuda}:
         torch.cuda.synchronize(device)  # the workers read on streams of their own
+    file.first_sample = file.sample()
     source = Source(NAME, "model", SAFETENSORS.name, [file], [index], False, True, None)
     if recipe.dest is not None:
         source = replace(source, checksums={file: _identify(file, index)})

@@ -11,13 +11,16 @@ from shardflow.index.key_names import CONTAINERS, is_training_state, lies_in_tra
 from shardflow.layouts.megatron_job import COMMON
 from shardflow.layouts.names import WORLD_RANK
 from shardflow.models.configs import parse_json
+from shardflow.source.candidates import LIGHTNINGS_REST
 from shardflow.source.dtensors import assemble
 from shardflow.source.headers import Headers
 from shardflow.source.megatron_state import common_state, with_masters
 from shardflow.storage.folder import File
 
 TRAINER_STATE = "trainer_state.json"
-COUNTERS = ("step", "global_step", "global_steps", "global_samples", "skipped_steps")
+STEP_COUNTERS = ("global_step", "global_steps", "step", "iteration", "iter_num")
+"""The surest first: a mere `step` may count micro-batches."""
+COUNTERS = (*STEP_COUNTERS, "global_samples", "skipped_steps")
 _ROOTS = {
     "optimizer.pt": "optimizer",
     "optimizer.bin": "optimizer",
@@ -28,6 +31,9 @@ _ROOTS = {
 _OPTIMIZER_FOLDER = "optimizer_0"
 """Their DCP, under FSDP."""
 _FURTHER_OPTIMIZER = re.compile(r"optimizer_[1-9][0-9]*(\.bin)?")
+_TRAINED, _AVERAGE = "current_model_state", "state_dict"
+"""Lightning's weight averaging saves the average where the weights would be."""
+_TRAINERS_STEP = re.compile(r"checkpoint-[0-9]+")
 _LARGEST_TRAINER_STATE = 100_000_000
 
 
@@ -41,6 +47,7 @@ class SavedTraining:
     """Beside the weights' own."""
     trainer_state: bytes | None = None
     megatron: "MegatronState | None" = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,12 @@ class MegatronState:
 def split_off_state(index: Index) -> tuple[Index, SavedTraining]:
     """The weights, and the rest."""
     weights, state, origins = {}, {}, {}
+    is_averaged = {_TRAINED, _AVERAGE} <= {path[0] for path in index}
     for path, entry in index.items():
+        if is_averaged and path[0] == _AVERAGE:
+            state["ema", *path[1:]], origins["ema", *path[1:]] = entry, ".".join(path)
+            continue
+        path = (_AVERAGE, *path[1:]) if is_averaged and path[0] == _TRAINED else path
         is_wrapped = (
             len(path) > 2 and path[0] not in CONTAINERS and not _is_a_root(path[0]) and _is_a_root(path[1])
         )
@@ -64,7 +76,8 @@ def split_off_state(index: Index) -> tuple[Index, SavedTraining]:
             state[inner], origins[inner] = entry, ".".join(path)
         else:
             weights[path] = entry
-    return weights, SavedTraining(state, origins)
+    warnings = (f"the weights are those of {_TRAINED}, and {_AVERAGE} is their EMA",) if is_averaged else ()
+    return weights, SavedTraining(state, origins, warnings=warnings)
 
 
 def split_off_megatrons(
@@ -77,11 +90,14 @@ def split_off_megatrons(
         return None
     weights, moments, origins = with_masters(url, index)
     weights, saved = split_off_state(weights)
-    return weights, replace(saved, files=beside, megatron=MegatronState(common, moments, origins))
+    warnings = ("the weights are the optimizer's float32 masters",) if len(origins) > len(moments) else ()
+    return weights, replace(
+        saved, files=beside, megatron=MegatronState(common, moments, origins), warnings=warnings
+    )
 
 
 def _is_a_root(name: str) -> bool:
-    return is_training_state(name) or name in (*COUNTERS, "ema", _OPTIMIZER_FOLDER)
+    return is_training_state(name) or name in (*COUNTERS, "ema", "sched", _OPTIMIZER_FOLDER)
 
 
 def with_state_files(saved: SavedTraining, weights: list[File], headers: Headers) -> SavedTraining:
@@ -91,6 +107,14 @@ def with_state_files(saved: SavedTraining, weights: list[File], headers: Headers
         raise RequestError(
             f"{headers.folder.url} has several optimizers, and only one can be carried: {further[0]}"
         )
+    is_trainers = "training_args.bin" in listing and _TRAINERS_STEP.fullmatch(
+        posixpath.basename(headers.folder.url.rstrip("/"))
+    )
+    if is_trainers and TRAINER_STATE not in listing:
+        raise IncompleteError(f"{headers.folder.url} has no {TRAINER_STATE}, which Trainer saves last")
+    if LIGHTNINGS_REST in listing and dcp_reader.METADATA in listing:
+        rest = split_off_state(headers.read(LIGHTNINGS_REST)[1])[1].index
+        saved = _with(saved, LIGHTNINGS_REST, (), rest, [headers.pin(LIGHTNINGS_REST)])
     for name, root in _ROOTS.items():
         if name in listing and not (root == "lr_scheduler" and (root,) in saved.index):
             saved = _with(saved, name, (root,), headers.read(name)[1], [headers.pin(name)])

@@ -86,6 +86,8 @@ def _groups(model: ModelState, settings: Entry | None) -> object:
         numbers = group["params"] if isinstance(group.get("params"), list) else []
         group["params"] = [name for number in numbers for name in model.groups.get(str(number), ())]
         group.pop("param_names", None)
+        if model.peak_rate is not None:
+            group.setdefault("initial_lr", model.peak_rate)
     return groups
 
 

@@ -8,6 +8,12 @@ from shardflow.index.boxes import Shape, is_possible
 from shardflow.index.entries import Entry, Index, Value, below, number_at, unfolded
 
 Shapes = dict[str, Shape]
+_PEAKS = {
+    "WarmupLR": ("scheduler", "params", "warmup_max_lr"),
+    "WarmupDecayLR": ("scheduler", "params", "warmup_max_lr"),
+    "WarmupCosineLR": ("optimizer", "params", "lr"),
+}
+"""Where its config has each schedule's highest rate."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class ModelState:
     is_round_robin: bool
     progress: Index
     """The scheduler and the counters."""
+    peak_rate: float | None
+    """Of DeepSpeed's own schedule. Unlike torch's, it leaves none in the groups."""
 
 
 def model_state(name: str, index: Index) -> ModelState:
@@ -58,7 +66,14 @@ def model_state(name: str, index: Index) -> ModelState:
             if path[0] in ("lr_scheduler", "global_steps", "global_samples", "skipped_steps")
             and entry != Value("NoneType")
         },
+        peak_rate=_peak_rate(dict(unfolded(below(index, "ds_config")))),
     )
+
+
+def _peak_rate(config: Index) -> float | None:
+    kind = config.get(("scheduler", "type"))
+    rate = config.get(_PEAKS.get(str(kind.content), ())) if isinstance(kind, Value) else None
+    return rate.content if isinstance(rate, Value) and isinstance(rate.content, float) else None
 
 
 def _by_name(index: Index) -> dict[str, Entry]:

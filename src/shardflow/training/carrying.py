@@ -21,7 +21,7 @@ from shardflow.training.from_megatron import read_megatrons
 from shardflow.training.positions import with_names
 from shardflow.training.resumption import Resumption, Transfer
 from shardflow.training.saved_state import SavedState, read_state
-from shardflow.training.settings import has_torch_scheduler, is_deepspeeds
+from shardflow.training.settings import assumed_peaks, has_torch_scheduler, is_deepspeeds
 from shardflow.training.slots import Slots, rows_by_name
 from shardflow.training.to_dcp import for_get_state_dict, for_torchtitan, fused_attention
 from shardflow.training.to_deepspeed import for_deepspeed
@@ -29,6 +29,12 @@ from shardflow.training.to_megatron import for_megatron
 from shardflow.training.to_trainer import for_trainer
 from shardflow.wording import Problem, some
 
+_NO_OPTIMIZER = "If DeepSpeed saved it in a folder beside the weights, name that folder."
+_NOT_ITS_OWN = "{} is taken only for the folder's whole model, saved as model.* or pytorch_model.*."
+_NO_PEAK = (
+    "the source tells only its current learning rate ({}), and not the schedule's peak. Where the target "
+    "needs a peak, that rate stands in for it, so set the real one"
+)
 _Target = Callable[[Transfer], Resumption]
 _TARGETS = (
     "It goes to one rank of hf, for Trainer; to --format dcp, for get_state_dict; to --layout torchtitan or "
@@ -78,7 +84,9 @@ def _read(source: Source, mapped: MappedSource) -> SavedState:
     if layout is MEGATRON or source.training.megatron or len(source.ranks) > 1:
         advice = SAVE_AGAIN if layout is MEGATRON else ""
         raise RequestError(f"the training state of {layout.name}'s ranks is not read", advice=advice)
-    return with_names(read_state(source.url, source.training), source, mapped)
+    beside = [name for name in source.unread if name.startswith("optimizer.")]
+    advice = _NOT_ITS_OWN.format(beside[0]) if beside else _NO_OPTIMIZER
+    return with_names(read_state(source.url, source.training, advice), source, mapped)
 
 
 def _trainer(layout: Layout, container: Format, recipe: Recipe) -> _Target:
@@ -105,7 +113,8 @@ def _warnings(
     assert source.training is not None
     read = {file.name.partition("/")[0] for file in source.training.files}
     behind = [*lost, *(name for name in source.unread if name.rstrip("/") not in read)]
-    warnings = [f"not carried over: {some(behind)}"] if behind else []
+    warnings = [*source.training.warnings, *saved.warnings]
+    warnings += [f"not carried over: {some(behind)}"] if behind else []
     warnings.append(
         "random numbers and the data loader's place do not cross. Seed the trainer, and tell it what to skip"
     )
@@ -116,6 +125,8 @@ def _warnings(
         )
     if recipe.dtype in ("bfloat16", "float16") and arrange not in (for_deepspeed, for_megatron):
         warnings.append(f"the master weights are now {recipe.dtype}, so the run will not resume exactly")
-    if source.training.megatron and saved.read:
-        warnings.append("the weights are the optimizer's float32 masters")
+    if not saved.counters["step"]:
+        warnings.append("the source tells no step, so the run is taken to be at step 0")
+    if saved.counters["step"] and (rates := assumed_peaks(saved)):
+        warnings.append(_NO_PEAK.format(some(map(str, rates))))
     return warnings

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shardflow.errors import RequestError
-from shardflow.index.key_names import is_extra_state
+from shardflow.index.key_names import container_of, is_extra_state
+from shardflow.index.tensors import OnDisk
 from shardflow.mapping.binding import MappedSource
+from shardflow.mapping.key_rules import Reason
 from shardflow.mapping.references import closest_class
 from shardflow.models.skeleton import Skeleton, UnknownModelError
 from shardflow.source.fetch import Source
@@ -14,6 +16,9 @@ from shardflow.wording import count
 
 _BY_NAME = (
     "Save the optimizer with get_state_dict, or build it from named_parameters(), so that it has names."
+)
+_ASSUMED = (
+    "the optimizer has no names. They are right only if it was built from model.parameters(), in that order"
 )
 _BUFFERS = (".running_mean", ".running_var")
 _SETTLED = ("llama", "mistral", "qwen2", "qwen3")
@@ -24,6 +29,8 @@ def with_names(state: SavedState, source: Source, mapped: MappedSource) -> Saved
     """The numbers count through the groups, and within each follow the model's own order."""
     if not state.is_by_position:
         return state
+    if twin := _left_out_twin(state, source, mapped):
+        raise _refusal(source, f"it may as well be for what is left out, such as {twin}")
     sizes = [len(group.members) for group in state.groups]
     if source.training and source.training.trainer_state is not None and len(sizes) == 2:
         order = list(trainers_groups(_certain_parameters(source, mapped)))
@@ -51,7 +58,20 @@ def with_names(state: SavedState, source: Source, mapped: MappedSource) -> Saved
             replace(group, members=tuple(own)) for group, own in zip(state.groups, order, strict=True)
         ),
         is_by_position=False,
+        warnings=(_ASSUMED,) if len(sizes) == 1 else (),
     )
+
+
+def _left_out_twin(state: SavedState, source: Source, mapped: MappedSource) -> str | None:
+    """A tensor with the shape of some state, as in a frozen copy of the model."""
+    shapes = {tensor.shape for own in state.parameters.values() for _, tensor in own.tensors.values()}
+    kept, left_out = set(mapped.remapped.ranks[0].values()), mapped.remapped.left_out
+    for path, entry in source.ranks[0].items():
+        omission = left_out.get(name := ".".join(path))
+        is_by_rule = omission is not None and omission.reason in (Reason.USER_DROP, Reason.UNSELECTED)
+        if is_by_rule and isinstance(entry, OnDisk) and entry.shape in shapes and entry not in kept:
+            return name
+    return None
 
 
 def trainers_groups(parameters: Mapping[str, bool]) -> tuple[list[str], list[str]]:
@@ -90,7 +110,8 @@ def _in_order_of_saving(source: Source, mapped: MappedSource) -> list[str]:
     tensors, origins = mapped.remapped.ranks[0], mapped.remapped.origins
     first_names = {tensor: key for key, tensor in reversed(tensors.items())}
     kept = {origins[key] for key in first_names.values() if tensors[key].dtype.castable}
-    saved = (".".join(path) for path in source.ranks[0])
+    container = container_of(source.ranks[0])
+    saved = (".".join(path) for path in source.ranks[0] if path[: len(container)] == container)
     return [name for name in saved if name in kept and not (name.endswith(_BUFFERS) or is_extra_state(name))]
 
 

@@ -9,12 +9,11 @@ from typing import Any
 from shardflow.errors import RequestError
 from shardflow.index.entries import Entry, Index, Path, Unreadable, Value, below
 from shardflow.index.tensors import OnDisk, locate_all
-from shardflow.source.state_files import COUNTERS, SavedTraining
+from shardflow.source.state_files import COUNTERS, STEP_COUNTERS, SavedTraining
 from shardflow.training.plain_values import Scalar, by_first_step, plain, scalar
 from shardflow.wording import some
 
 Settings = dict[str, Any]
-_ADVICE = "If DeepSpeed saved it in a folder beside the weights, name that folder."
 _TITANS_EMA = re.compile(r"state\.(?P<weight>.+)\.ema_params\.(?P<ema>\w+)")
 _NAMED_EMA = re.compile(r"(?P<ema>(decay|half_life)_[0-9pem]+)\.(?P<weight>.+)")
 _MEMBERS = ("params", "param_names")
@@ -55,12 +54,14 @@ class SavedState:
     """The source's names of the plain values that went into this."""
     unread: tuple[str, ...]
     """And of the entries that did not."""
+    warnings: tuple[str, ...] = ()
 
 
-def read_state(url: str, saved: SavedTraining) -> SavedState:
+def read_state(url: str, saved: SavedTraining, advice: str) -> SavedState:
+    """`advice` is for a source without an optimizer."""
     optimizer, scheduler = _root(url, saved.index, "optim"), _root(url, saved.index, "sched")
     if optimizer is None:
-        raise RequestError(f"{url} has no optimizer state", advice=_ADVICE)
+        raise RequestError(f"{url} has no optimizer state", advice=advice)
     counters = _counters(saved.index)
     fields, groups, is_by_position = _optimizer(url, saved, optimizer)
     locate_all(entry for own in fields.values() for _, entry in own.values())
@@ -69,7 +70,12 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         if (step := group.settings.pop("step", None)) is not None:
             for name in filter(parameters.__contains__, group.members):
                 parameters[name].scalars.setdefault("step", step)
-    counters.setdefault("step", max((each.step or 0 for each in parameters.values()), default=0))
+    schedule = _scheduler(url, below(saved.index, *scheduler)) if scheduler else None
+    if isinstance(peaks := (schedule or {}).get("base_lrs"), list) and len(peaks) == len(groups):
+        for group, peak in zip(groups, peaks, strict=True):
+            group.settings.setdefault("initial_lr", peak)
+    taken = max((each.step or 0 for each in parameters.values()), default=0)
+    counters.setdefault("step", taken or last_epoch(schedule) or 0)
     emas = _emas(saved)
     tensors = {origin for each in parameters.values() for origin, _ in each.tensors.values()}
     tensors |= {origin for ema in emas.values() for origin, _ in ema.values()}
@@ -84,7 +90,7 @@ def read_state(url: str, saved: SavedTraining) -> SavedState:
         parameters,
         groups,
         is_by_position,
-        _scheduler(url, below(saved.index, *scheduler)) if scheduler else None,
+        schedule,
         counters,
         emas,
         tuple(origin for path, origin in rest.items() if path in read),
@@ -126,14 +132,25 @@ def _scheduler(url: str, index: Index) -> Settings | None:
     return next((each for each in listed if isinstance(each, dict) and each), None)
 
 
+def last_epoch(scheduler: object) -> int | None:
+    """The step of one of torch's schedulers. A chained one has only those of its members."""
+    if not isinstance(scheduler, dict):
+        return None
+    if isinstance(step := scheduler.get("last_epoch"), int):
+        return step
+    members = scheduler.get("_schedulers")
+    return last_epoch(members[0]) if isinstance(members, list) and members else None
+
+
 def _counters(index: Index) -> dict[str, int]:
     found = {}
     for path, entry in index.items():
         is_counter = path[0] in COUNTERS and len(path) == 1
         is_titans = path in (("train_state", "step"), ("train_state", "ntokens_seen"))
         if (is_counter or is_titans) and isinstance(number := plain({(): entry}, path[-1]), int | float):
-            found["step" if path[-1].startswith("global_step") else path[-1]] = int(number)
-    return found
+            found[path[-1]] = int(number)
+    steps = [found.pop(name) for name in STEP_COUNTERS if name in found]
+    return found | ({"step": steps[0]} if steps else {})
 
 
 _Fields = dict[str, dict[str, tuple[str, Entry]]]

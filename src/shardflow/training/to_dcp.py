@@ -15,11 +15,16 @@ from shardflow.mapping.tabulation import table
 from shardflow.training.resumption import Resumption, Transfer
 from shardflow.training.settings import completed, scheduler_for
 from shardflow.training.slots import Slots, carry_optimizer
+from shardflow.wording import some
 
-_NESTED_USAGE = """To resume at any mesh, with an optimizer of the same groups:
+_NESTED_USAGE = """To resume at any mesh, with an optimizer of the same groups (NUMBER):
   state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
   dcp.load(state, checkpoint_id={!r})
   set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])"""
+_IDLE = (
+    "these have no state, as if they never had a gradient, so dcp.load needs "
+    "DefaultLoadPlanner(allow_partial_load=True): {}"
+)
 _TITAN_USAGE = (
     "To resume, make {} the folder step-STEP among torchtitan's checkpoints, and add dataloader to its "
     "exclude_from_loading. It takes each group's settings from the group's first parameter."
@@ -38,7 +43,9 @@ def for_get_state_dict(transfer: Transfer) -> Resumption:
     state |= {"lr_scheduler": scheduler_for(saved, optimizer.groups, range(len(groups)))}
     slots.after = replace(slots.after, rows=tuple(replace(row, key=f"model.{row.key}") for row in weights))
     paths = _stored(slots, state) | {f"model.{row.key}": ("model", row.key) for row in weights}
-    return Resumption(_NESTED_USAGE, paths=paths)
+    idle = [key for group in optimizer.groups for key in group.members if key not in optimizer.state]
+    warnings = (_IDLE.format(some(idle)),) if idle and optimizer.state else ()
+    return Resumption(_NESTED_USAGE.replace("NUMBER", str(len(groups))), paths=paths, warnings=warnings)
 
 
 def for_torchtitan(transfer: Transfer) -> Resumption:

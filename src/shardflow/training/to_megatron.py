@@ -124,6 +124,7 @@ def _usage(settings: Settings, schedule_flags: str, transfer: Transfer) -> str:
     usage = f"To resume, add {flags} {schedule_flags}. It skips iterations times --global-batch-size samples."
     if model and model.experts:
         usage += f" Expert parallelism must stay {'on' if form.ep > 1 else 'off'}."
+    usage += "\nThis is tested with megatron-core on a CPU. Megatron-LM's own script is unproven."
     return usage.replace("{", "{{").replace("}", "}}")
 
 

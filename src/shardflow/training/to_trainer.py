@@ -8,7 +8,7 @@ from shardflow.source.state_files import TRAINER_STATE
 from shardflow.training.positions import live_model, trainers_groups
 from shardflow.training.resumption import Resumption, Transfer
 from shardflow.training.saved_state import Group
-from shardflow.training.settings import completed, scheduler_for
+from shardflow.training.settings import assumed_peaks, completed, scheduler_for
 from shardflow.training.slots import Optimizer, carry_optimizer
 from shardflow.wording import Problem, some
 
@@ -52,10 +52,13 @@ def for_trainer(transfer: Transfer) -> Resumption:
         warnings.append(f"these were not trained, and must be frozen to resume: {some(frozen)}")
     # Trainer needs a number for the batch size, but only compares it with its own.
     new_state = as_json({"global_step": saved.counters["step"], "train_batch_size": 0})
+    scheduler = scheduler_for(saved, groups, origins)
+    if assumed_peaks(saved):  # it then keeps the rate in Trainer's own arguments
+        del scheduler["base_lrs"]
     return Resumption(
         _USAGE.replace("VERSION", model.name.rpartition(" of ")[2]),
         # Without a scheduler's file, Trainer would silently start with a new optimizer.
-        files={"optimizer.pt": content, "scheduler.pt": scheduler_for(saved, groups, origins)},
+        files={"optimizer.pt": content, "scheduler.pt": scheduler},
         small_files={TRAINER_STATE: own_state or new_state},
         warnings=tuple(warnings),
     )
