@@ -7,7 +7,7 @@ CONSUMERS := $(basename $(notdir $(wildcard tests/consumers/environments/*.txt))
 BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service formulas perplexity zero)
 GPU_VENV ?= .venv-gpu
 
-.PHONY: demo serve test test-consumers test-types test-families test-gpu lint options-page bench $(BENCHMARKS) bench-gpu install
+.PHONY: demo serve test test-consumers test-crashes test-types test-families test-gpu lint options-page bench $(BENCHMARKS) bench-gpu install
 
 demo: install
 	$(BIN)/shardflow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct out/smollm2-vllm-tp3 --layout vllm --tp 3 --prefect
@@ -20,6 +20,9 @@ test: lint
 
 test-consumers: install $(CONSUMERS:%=.consumers/%/.installed)
 	$(BIN)/pytest tests/consumers $(ARGS)
+
+test-crashes: install
+	EVERY_KILL=1 $(BIN)/pytest -n 2 tests/storage/test_crashes.py $(ARGS)
 
 test-types: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/types -rf $(ARGS)

@@ -1,4 +1,7 @@
-"""A real kill -9 before and after every storage call that changes anything; and runs that freeze."""
+"""A real kill -9 before and after every storage call that changes anything; and runs that freeze.
+
+On S3, `make test` kills at a sample of those points, and `make test-crashes` at all of them.
+"""
 
 import contextlib
 import itertools
@@ -110,7 +113,8 @@ def test_a_kill_at_any_point_loses_nothing(request, victim, workload, tmp_path, 
     if "read back" in where:
         recipe["verify"] = "readback"
     struck = []
-    for point in itertools.count(0, 3 if "by way" in where else 1):
+    stride = 1 if where == "disk" or os.environ.get("EVERY_KILL") else 7
+    for point in itertools.count(0, stride * (3 if "by way" in where else 1)):
         place.reset(old)
         at = victim.start(recipe, signal.SIGKILL, point)
         assert victim.end()["status"] == (-signal.SIGKILL if at else 0)
@@ -140,8 +144,9 @@ def test_a_kill_at_any_point_loses_nothing(request, victim, workload, tmp_path, 
         "s3": [*on_s3, "list_parts"],
         "s3, read back": [*on_s3, "copy_object", "upload_part_copy"],
     }
-    assert len(struck) >= 30
-    assert {f"{side} {call}" for call in calls.get(where, ()) for side in ("before", "after")} <= kinds
+    assert len(struck) * stride >= 30
+    if stride == 1:
+        assert {f"{side} {call}" for call in calls.get(where, ()) for side in ("before", "after")} <= kinds
 
 
 FROZEN_AT = {
