@@ -1,7 +1,10 @@
 """Runs as users' own scripts save them: their names, their schedulers, and what lies beside the model."""
 
+import contextlib
 import copy
 import json
+import pickle
+from random import Random
 
 import numpy
 import pytest
@@ -9,8 +12,10 @@ import torch
 from torch.optim import lr_scheduler
 
 import shardflow
+from shardflow.formats.numpy_numbers import numpy_number
+from shardflow.formats.pickles import unpickle
 from tests.checkpoints import assert_same, save, save_json
-from tests.oracles import resuming
+from tests.oracles import resuming, zero
 from tests.training.test_state import TRAINER, by_position, loaded, run, saved_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -153,3 +158,25 @@ def test_a_fused_step_during_iter_load_is_noticed():
     optimizer.step()
     with pytest.raises(shardflow.ShardflowError, match="changed while it was being read"):
         list(tensors)
+
+
+@pytest.mark.parametrize("kind", [numpy.float64, numpy.float32, numpy.int64, numpy.int32])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_numpys_numbers_and_damaged_ones(kind, protocol):
+    data, random = pickle.dumps(kind(3), protocol), Random(0)
+    assert numpy_number(unpickle(data)) == 3
+    for _ in range(300):
+        damaged = bytearray(data)
+        damaged[random.randrange(len(data))] = random.randrange(256)
+        with contextlib.suppress(shardflow.RequestError):
+            assert isinstance(numpy_number(unpickle(bytes(damaged))), int | float | None)
+
+
+def test_deepspeeds_own_schedule_has_its_peak_in_the_config(tmp_path, out):
+    source = zero.unpack(tmp_path / "runs") / "stage2"
+    file = source / "global_step2" / "mp_rank_00_model_states.pt"
+    state = torch.load(file, weights_only=False)
+    state["ds_config"]["scheduler"] = {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 0.25}}
+    save(state, file)
+    shardflow.convert(source, out, training_state=True, format="dcp", drop="model.marker")
+    assert loaded(out)["lr_scheduler"]["base_lrs"] == [0.25, 0.25]

@@ -15,7 +15,7 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement
 from shardflow.mapping.model_keys import transformers_rows
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.megatron_state import SAVE_AGAIN
 from shardflow.training.from_megatron import read_megatrons
 from shardflow.training.positions import with_names

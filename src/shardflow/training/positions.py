@@ -10,7 +10,7 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.key_rules import Reason
 from shardflow.mapping.references import closest_class
 from shardflow.models.skeleton import Skeleton, UnknownModelError
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.training.saved_state import SavedState
 from shardflow.wording import count
 

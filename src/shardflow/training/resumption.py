@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shardflow.index.entries import Path
 from shardflow.layouts.table import Row
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.training.saved_state import SavedState
 from shardflow.training.slots import Slots
 

@@ -49,14 +49,15 @@ def scheduler_for(saved: SavedState, groups: Sequence[Group], origins: Sequence[
         "_step_count": step + 1,
         "_is_initial": False,
         "_get_lr_called_within_step": False,
-        "lr_lambdas": [None] * len(groups),
     }
+    regrouped = _regrouped(own, len(saved.groups), origins)
     return (
         usual
-        | _regrouped(own, len(saved.groups), origins)
+        | regrouped
         | {
             "base_lrs": [each.get("initial_lr") for each in settings],
             "_last_lr": [each.get("lr") for each in settings],
+            "lr_lambdas": regrouped.get("lr_lambdas", [None] * len(groups)),
         }
     )
 

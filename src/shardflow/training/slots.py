@@ -11,7 +11,7 @@ from shardflow.layouts.table import COPY, Constant, Row
 from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Arrangement, Weight, extra_row
 from shardflow.models.model import axis_of
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.training.plain_values import Scalar
 from shardflow.training.saved_state import Group, ParameterState, SavedState, Settings
 from shardflow.wording import Problem
