@@ -4,7 +4,7 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.pipeline import stages
 from shardflow.pipeline.job import Job, Staged, Verified
 from shardflow.schema.results import Conversion
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.tasks.running import Handle, as_task
 
 

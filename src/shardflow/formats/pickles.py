@@ -73,6 +73,11 @@ def origin_of(value: object) -> str | None:
     return getattr(value, "origin", None) if inert else None
 
 
+def kind_of(value: object) -> str:
+    """The name of its type, for a message."""
+    return origin_of(value) or type(value).__name__
+
+
 def class_name(value: object) -> str:
     """Without its module, which moves between versions of torch."""
     return (origin_of(value) or "").rpartition(".")[2]

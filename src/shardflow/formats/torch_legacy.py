@@ -8,8 +8,9 @@ from shardflow.formats.limits import MAX_PICKLE
 from shardflow.formats.metadata import Metadata
 from shardflow.formats.pickles import Persistent, unpickle
 from shardflow.formats.streams import FileStream
-from shardflow.formats.torch_objects import flatten, storage_of
+from shardflow.formats.torch_objects import flatten
 from shardflow.formats.torch_reader import Record, to_index
+from shardflow.formats.torch_tensors import storage_of
 from shardflow.index.entries import Index
 from shardflow.index.stored import Storage
 from shardflow.storage.folder import File, read_ranges

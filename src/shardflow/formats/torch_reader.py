@@ -14,7 +14,8 @@ from shardflow.formats.deflated import Inflated
 from shardflow.formats.limits import MAX_PICKLE
 from shardflow.formats.metadata import Metadata
 from shardflow.formats.pickles import unpickle
-from shardflow.formats.torch_objects import Leaf, LocalView, View, flatten, tensor_of
+from shardflow.formats.torch_objects import Leaf, flatten
+from shardflow.formats.torch_tensors import LocalView, View, tensor_of
 from shardflow.index.entries import Entry, Index, Path, Shard
 from shardflow.index.stored import Storage, Stored
 from shardflow.storage.checksum import Crc, add_ranges, crc32

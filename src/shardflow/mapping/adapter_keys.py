@@ -8,7 +8,7 @@ from shardflow.errors import RequestError
 from shardflow.index.tensors import OnDisk
 from shardflow.mapping.remap import Remapped, remap_keys
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Adapter, Source
+from shardflow.source.fetched import Adapter, Source
 from shardflow.source.libraries import ADAPTER_CONFIG
 from shardflow.wording import Problem, either
 

@@ -23,7 +23,7 @@ from shardflow.mapping.rows import Entry
 from shardflow.mapping.tabulation import constants, table
 from shardflow.mapping.unpacking import Quantisation
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import Problem, count, some
 
 _INNER_MODULE = re.compile(r"(?<!^model)(?<!^state_dict)(?<!^module)\.module\.")

@@ -22,7 +22,7 @@ from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.manifest import ConfigCheck
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import CONFIG
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.wording import count, some

@@ -7,7 +7,7 @@ from shardflow.layouts.layout import DetectionHints, Layout
 from shardflow.layouts.plain import PLAIN, declared_layout
 from shardflow.layouts.transformers import TRANSFORMERS
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 
 
 def detect_layout(source: Source, hints: DetectionHints, recipe: Recipe) -> Layout:

@@ -30,7 +30,7 @@ from shardflow.models.family import Family
 from shardflow.models.model import Model
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import Description
 
 

@@ -29,7 +29,7 @@ from shardflow.mapping.table_use import is_a_consumers
 from shardflow.models.configs import HF_FAMILIES, Config, has_other_head, has_own_code
 from shardflow.models.skeleton import UnknownModelError
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import some
 
 _Need = Literal["nothing", "built-in", "derived"]

@@ -14,7 +14,7 @@ from shardflow.mapping.weight_signs import packed_keys
 from shardflow.models.skeleton import Misfit, Shapes, Skeleton, best_fit, mending_prefixes, misfit
 from shardflow.schema.manifest import ConfigCheck
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import Problem, count, either, some
 
 _OTHERWISE = (

@@ -16,7 +16,7 @@ from shardflow.mapping.remap import Remapped
 from shardflow.mapping.unpacking import Quantisation, sign_of_quantisation, unpack
 from shardflow.models.model import axis_of
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 
 
 @dataclass(frozen=True)

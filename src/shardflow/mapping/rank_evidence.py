@@ -11,7 +11,7 @@ from shardflow.index.tensors import Tensor
 from shardflow.models.configs import PRESETS
 from shardflow.models.model import Model
 from shardflow.source.discovery import check_ranks
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import count
 
 

@@ -22,7 +22,8 @@ from shardflow.models.family import names_of
 from shardflow.models.model import Model
 from shardflow.models.skeleton import Skeleton, UnknownModelError
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source, read_source
+from shardflow.source.fetch import read_source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import Description
 from shardflow.storage.locate import locate, options_for
 

@@ -11,7 +11,7 @@ from shardflow.layouts.table import Form
 from shardflow.layouts.transformers import TRANSFORMERS
 from shardflow.models.configs import HF_FAMILIES
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 
 _DENSE = ("llama", "mistral", "qwen2", "qwen3")
 _ALWAYS = {"megatron": _DENSE, "torchtitan": _DENSE}

@@ -19,7 +19,7 @@ from shardflow.mapping.references import skeleton_for
 from shardflow.mapping.remap import Remapped
 from shardflow.models.configs import Config
 from shardflow.models.quantisation import schemes_of
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import MODELOPT_FILE, QUANTISER_FILES, Description, with_config
 from shardflow.wording import Problem, some
 

@@ -4,7 +4,7 @@ import functools
 
 from shardflow.index.key_names import YIELDING
 from shardflow.schema.recipe import Recipe, parse_rename
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 
 
 def named_by_rules(source: Source, recipe: Recipe) -> frozenset[str]:

@@ -24,7 +24,8 @@ from shardflow.planning.accounting import left_out_records
 from shardflow.planning.targeting import legal_tp, resolve_target
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Inspection, TensorRecord
-from shardflow.source.fetch import Source, locate_source, read_source
+from shardflow.source.fetch import locate_source, read_source
+from shardflow.source.fetched import Source
 from shardflow.source.record import source_record
 from shardflow.tokenizer.description import describe_tokenizer, is_tokenizer_folder
 from shardflow.wording import Problem, collapse, some

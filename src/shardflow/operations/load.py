@@ -20,7 +20,7 @@ from shardflow.planning.targeting import resolve_target
 from shardflow.runtime.budget import Reads
 from shardflow.runtime.devices import choose_device
 from shardflow.runtime.on_torch import TorchBackend
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.verifier.source_check import check_source
 from shardflow.wording import printable
 from shardflow.writer.loading import load_tensors

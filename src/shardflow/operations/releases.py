@@ -23,7 +23,7 @@ from shardflow.schema.manifest import SUFFIX, Findings, Manifest, manifest_names
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Verification
 from shardflow.source.candidates import stem
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import CONFIG
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate

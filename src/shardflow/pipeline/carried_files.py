@@ -9,7 +9,8 @@ from shardflow.layouts import SETTINGS_FILES
 from shardflow.pipeline.companions import compare_companions, copy_companions
 from shardflow.pipeline.job import DestinationChanges, Planned
 from shardflow.planning.plan import Companion
-from shardflow.source.fetch import Surroundings, ignored_weights
+from shardflow.source.fetch import ignored_weights
+from shardflow.source.fetched import Surroundings
 from shardflow.source.libraries import ADAPTER_CONFIG, META, PEFT, TRANSFORMERS, Library, library_of
 from shardflow.source.model_folder import Contents, ModelFolder
 from shardflow.source.nesting import is_pointer

@@ -12,7 +12,7 @@ from shardflow.pipeline.job import DestinationChanges, Job, Planned
 from shardflow.planning.plan import Companion, Plan, SmallFile
 from shardflow.schema.checksums import checksum_problems
 from shardflow.schema.manifest import FileRecord, Manifest, manifest_names, read_manifest
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.record import all_inputs
 from shardflow.source.sidecars import CONFIG, is_sidecar
 from shardflow.storage.checksum import checksum_text
@@ -348,10 +348,7 @@ def _provenance(release: Manifest, source: Source) -> str:
     before = [(file.name, file.size, file.identity) for file in release.source.files]
     if before != [(file.name, file.size, file.identity) for file in source.files]:
         return "made before the source last changed"
-    if release.inputs and [each.files for each in release.inputs] != [
-        each.files for each in all_inputs(source)
-    ]:
-        return (
-            f"made from another version of the {either(sorted({each.role for each in release.inputs}))} files"
-        )
+    if release.inputs and [one.files for one in release.inputs] != [one.files for one in all_inputs(source)]:
+        roles = either(sorted({each.role for each in release.inputs}))
+        return f"made from another version of the {roles} files"
     return "made with other options, sidecars or companions"

@@ -23,7 +23,7 @@ from shardflow.pipeline.preflight import plan_release
 from shardflow.schema.manifest import SUFFIX, Manifest, manifest_names, read_manifest
 from shardflow.schema.recipe import Recipe
 from shardflow.source.candidates import Candidate
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.storage.folder import Folder
 from shardflow.storage.locate import locate_writable
 from shardflow.wording import some

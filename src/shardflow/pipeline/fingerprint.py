@@ -13,7 +13,7 @@ from shardflow.planning.plan import Plan
 from shardflow.planning.targeting import Target
 from shardflow.schema.manifest import Manifest
 from shardflow.schema.recipe import OPTIONS, Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.layout_files import layout_name
 from shardflow.source.record import files_of
 from shardflow.storage.folder import File

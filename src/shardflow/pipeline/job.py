@@ -16,7 +16,7 @@ from shardflow.progress import Progress, Silent
 from shardflow.runtime.budget import WriteBudget
 from shardflow.schema.manifest import FileRecord, Findings, Manifest, StoreCheck
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.storage.aliases import Aliases, remembering
 from shardflow.storage.folder import Confirmation, Stat, WritableFolder
 from shardflow.storage.publication import Publication

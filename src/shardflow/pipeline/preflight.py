@@ -15,7 +15,7 @@ from shardflow.runtime.budget import Reads
 from shardflow.schema.manifest import SUFFIX
 from shardflow.schema.recipe import OPTIONS, Recipe
 from shardflow.source.candidates import is_weights_name
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.storage.copying import least_memory
 from shardflow.storage.folder import WritableFolder
 from shardflow.storage.locate import locate_writable, options_for

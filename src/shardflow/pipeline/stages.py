@@ -20,7 +20,8 @@ from shardflow.pipeline.preflight import plan_release
 from shardflow.progress import LeaseWait, Progress
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Conversion
-from shardflow.source.fetch import Source, locate_source, read_source
+from shardflow.source.fetch import locate_source, read_source
+from shardflow.source.fetched import Source
 from shardflow.source.inputs import with_inputs
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import crc_of

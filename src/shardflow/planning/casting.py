@@ -10,7 +10,7 @@ from shardflow.mapping.binding import MappedSource
 from shardflow.mapping.keymap import Weight
 from shardflow.models.configs import HF_FAMILIES
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import Problem
 
 Sparing = Callable[[Row], str | None]

@@ -8,7 +8,7 @@ from shardflow.mapping.yielding import named_by_rules
 from shardflow.schema.manifest import KeyRecord
 from shardflow.schema.recipe import Recipe
 from shardflow.source.credentials import holds_a_credential
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.wording import some
 
 _ANY_TENSOR = "tensor"

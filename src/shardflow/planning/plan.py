@@ -27,7 +27,7 @@ from shardflow.planning.targeting import Target
 from shardflow.runtime.budget import Reads, WriteBudget, for_disk, for_parts
 from shardflow.schema.manifest import SUFFIX
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.headers import PLACEHOLDER_FIELD
 from shardflow.storage.folder import File, WritableFolder
 from shardflow.training.resumption import Resumption

@@ -32,7 +32,7 @@ from shardflow.planning.sidecar_files import consumer_files
 from shardflow.planning.translation import translate, without_unneeded
 from shardflow.schema.manifest import ConfigCheck, KeyRecord
 from shardflow.schema.recipe import MAX_TP, Recipe, parse_split
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import Description
 from shardflow.training.carrying import with_training_state
 from shardflow.training.resumption import Resumption

@@ -1,23 +1,20 @@
 """The fetch stage: find a checkpoint's files, pin them, and read their headers."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from shardflow.errors import RequestError, ShardflowError
+from shardflow.errors import RequestError
 from shardflow.formats import DCP, TORCH, dcp_reader
-from shardflow.formats.metadata import NO_METADATA, Metadata, combined
-from shardflow.index.entries import Index
+from shardflow.formats.metadata import NO_METADATA, combined
 from shardflow.layouts import SETTINGS_FILES
-from shardflow.layouts.layout import Layout
-from shardflow.models.lora import LoraSettings
-from shardflow.schema.manifest import SUFFIX, FileRecord, Manifest, manifest_names, read_manifest
+from shardflow.schema.manifest import FileRecord, Manifest, manifest_names, read_manifest
 from shardflow.schema.recipe import Recipe
 from shardflow.source.candidates import Candidate, candidates, is_trainer_state, state_files, stem
 from shardflow.source.discovery import Found, discover
 from shardflow.source.expert_ranks import are_expert_ranks, join_ranks
+from shardflow.source.fetched import Source, Surroundings
 from shardflow.source.file_names import is_state_file
-from shardflow.source.headers import Headers, check_complete, read_ranks
+from shardflow.source.headers import Headers, read_ranks
 from shardflow.source.late_files import late_file_warnings
 from shardflow.source.layout_files import stated_layout
 from shardflow.source.libraries import ADAPTER_CONFIG, PEFT
@@ -25,28 +22,23 @@ from shardflow.source.model_code import without_private_code
 from shardflow.source.nesting import (
     around_zero_step,
     is_pointer,
-    pointed_folder,
-    rank_files,
     without_rank_folder,
-    zero_step,
 )
 from shardflow.source.pipeline_stages import check_stated_tp, count_stages, virtual_stages
-from shardflow.source.probing import list_or_probe
+from shardflow.source.scope import Scope, scope_inside, scope_of
 from shardflow.source.sidecars import (
     Description,
-    Sidecar,
     describe,
     is_sidecar,
     read_settings_file,
     sidecar_folder,
 )
-from shardflow.source.state_files import SavedTraining, split_off_megatrons, split_off_state, with_state_files
+from shardflow.source.state_files import split_off_megatrons, split_off_state, with_state_files
 from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
 from shardflow.source.zero import read_zero
-from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files, universal_files
-from shardflow.storage.folder import File, Folder, Stat, is_hidden
+from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files
+from shardflow.storage.folder import Folder, is_hidden
 from shardflow.storage.locate import locate, locate_folder
-from shardflow.storage.urls import scheme
 from shardflow.wording import is_text, some
 
 _WEIGHTS_ONLY = "weights only: cannot resume training ({} not read)"
@@ -56,161 +48,11 @@ _UNMERGED = (
 )
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """The folder in which a checkpoint's config would lie."""
-
-    folder: Folder
-    files: list[str]
-    is_named: bool
-    """The user named one of its files, and no manifest stands behind that."""
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A peft LoRA."""
-
-    url: str
-    config: File
-    settings: LoraSettings
-    weights: "Source | None"
-    may_be_inside: bool
-    """Its config was named, so weights inside the source come before those beside it."""
-    sidecars: dict[str, Sidecar]
-    """The tokenizer that it was trained with."""
-
-
-@dataclass(frozen=True)
-class Source:
-    url: str
-    """Its folder's, or its only file's. Safe to show."""
-    name: str
-    format: str
-    files: list[File]
-    """The weight files, in rank order."""
-    ranks: list[Index]
-    numbered: bool
-    count_is_certain: bool
-    """False where nothing so far rules out that the last ranks are missing."""
-    manifest: Manifest | None
-    pp: int = 1
-    """The stages that `ranks` were joined from."""
-    stage_copies: Set[str] = frozenset()
-    """The entries that repeat a tensor of an earlier stage or expert-parallel rank."""
-    ep: int = 1
-    """The expert-parallel ranks that each stage was joined from, where they had files of their own."""
-    virtual_stages: int = 1
-    savers: int | None = None
-    """For DCP's safetensors, which are read as one rank: how many ranks have files."""
-    addresses: Set[str] = frozenset()
-    """Every file that belongs to it, none of which may ever be changed."""
-    description: Description = field(default_factory=Description)
-    checksums: dict[File, str] = field(default_factory=dict)
-    """What its manifest records."""
-    warnings: tuple[str, ...] = ()
-    unread: tuple[str, ...] = ()
-    """The files or folders beside it that hold its training state."""
-    resume_warnings: tuple[str, ...] = ()
-    """That a release made without those cannot resume training."""
-    stated_source: Layout | None = None
-    stated_target: Layout | None = None
-    """--source-layout and --layout."""
-    metadata: Metadata = NO_METADATA
-    surroundings: Surroundings | None = None
-    ignored: tuple[str, ...] = ()
-    """Other weights in its folder."""
-    averaged: tuple["Source", ...] = ()
-    adapters: tuple[Adapter, ...] = ()
-    location: str = ""
-    """Of a checkpoint to average: the file or folder that was named, by which it can be found again."""
-    training: SavedTraining | None = None
-    """With --training-state. `ranks` then has only the weights."""
-
-    @property
-    def inputs(self) -> list["Source"]:
-        """The other checkpoints whose tensors are read."""
-        return [*self.averaged, *(each.weights for each in self.adapters if each.weights)]
-
-    @property
-    def all_files(self) -> list[File]:
-        state = self.training.files if self.training else ()
-        return [*(file for each in (self, *self.inputs) for file in each.files), *state]
-
-    def owns(self, address: str, name: str, stat: Stat) -> bool:
-        """A web address says nothing of the bucket behind it, so there a file is known by its ETag."""
-        return address in self.addresses or (
-            scheme(self.url) in ("http", "https")
-            and any((file.name, Stat(file.size, file.identity)) == (name, stat) for file in self.files)
-        )
-
-    @contextlib.contextmanager
-    def pinned(self) -> Iterator[None]:
-        """Fails if the files have changed by the end. A change also explains any fault found on the way."""
-        try:
-            yield
-        except ShardflowError:
-            self._check_unchanged()
-            raise
-        self._check_unchanged()
-
-    def _check_unchanged(self) -> None:
-        for file in self.all_files:
-            file.check_unchanged()
-
-
 def locate_source(recipe: Recipe) -> tuple[Folder, str | None]:
     folder, target = locate(without_rank_folder(recipe.source), recipe.source_option)
     if target is None and (around := around_zero_step(recipe.source, folder)):
         return locate_folder(around[0], recipe.source_option), around[1]
     return folder, target
-
-
-@dataclass(frozen=True)
-class _Scope:
-    """The files among which a checkpoint is looked for."""
-
-    listing: dict[str, Stat]
-    """The whole folder's, with what matters in the folders inside."""
-    own: list[str]
-    target: str | None
-    inner: str = ""
-    """The folder that `own` and `target` lie in, with its slash."""
-    named_by: str = ""
-    """The manifest or the pointer that leads there."""
-    manifest: Manifest | None = None
-
-    def home(self, folder: Folder) -> Folder:
-        return folder.child(self.inner[:-1]) if self.inner else folder
-
-
-def _by_manifest(folder: Folder, listing: dict[str, Stat], name: str) -> _Scope:
-    manifest = read_manifest(folder, name)
-    listed = {file.name for file in manifest.files if file.role != "companion"}
-    listing = listing | folder.nested(listed - set(listing))
-    check_complete(folder, manifest, list(listing))
-    own = [file.name for file in manifest.files if file.role in ("weights", "index")]
-    inner = own[0][: own[0].find("/") + 1]
-    own = [file.removeprefix(inner) for file in own]
-    return _Scope(listing, own, own[0], inner, name, manifest)
-
-
-def _inside(folder: Folder, listing: dict[str, Stat], inner: str, pointer: str = "") -> _Scope:
-    inside = (home := folder.child(inner)).files()
-    inside |= universal_files(home, inside) if candidates(inside) else rank_files(home)
-    listing = listing | {f"{inner}/{name}": stat for name, stat in inside.items()}
-    return _Scope(listing, list(inside), None, f"{inner}/", pointer)
-
-
-def _scope(folder: Folder, target: str | None) -> _Scope:
-    listing = list_or_probe(folder, target)
-    if target is not None and target in listing and target.endswith(SUFFIX):
-        return _by_manifest(folder, listing, target)
-    own = list(listing) if target else _without_companions(folder, list(listing))
-    if pointed := pointed_folder(folder, own, target) or zero_step(folder, own, target):
-        pointer, inner = pointed
-        return _inside(folder, listing, inner, pointer)
-    nested = {} if target else universal_files(folder, own) if candidates(own) else rank_files(folder)
-    return _Scope(listing | nested, [*own, *nested], target)
 
 
 def read_source(
@@ -220,11 +62,11 @@ def read_source(
     is_published: Callable[[Folder, Candidate], bool] = lambda folder, candidate: False,
 ) -> Source:
     """`is_published` tells whether this request has a release of a file that was taken for the model."""
-    scope = _scope(folder, target)
+    scope = scope_of(folder, target)
     if _is_universal(scope) and is_published(
         home := scope.home(folder), Candidate(stem(MODEL_FILE), MODEL_FILE)
     ):
-        source = _read_scope(home, _Scope(own_files := home.files(), list(own_files), None), recipe)
+        source = _read_scope(home, Scope(own_files := home.files(), list(own_files), None), recipe)
         warning = f"the release holds the weights of {MODEL_FILE}. --overwrite publishes the float32 masters"
         return replace(source, warnings=(*source.warnings, warning))
     if target or scope.inner:
@@ -243,12 +85,12 @@ def read_source(
     return replace(source, warnings=(*source.warnings, warning))
 
 
-def _is_universal(scope: _Scope) -> bool:
+def _is_universal(scope: Scope) -> bool:
     """Of stage 1 or 2, whose model file has weights too."""
     return MODEL_FILE in scope.own and any(name.startswith(f"{UNIVERSAL_FOLDER}/") for name in scope.own)
 
 
-def _read_scope(folder: Folder, scope: _Scope, recipe: Recipe) -> Source:
+def _read_scope(folder: Folder, scope: Scope, recipe: Recipe) -> Source:
     headers = Headers(folder, scope.listing)
     found = _discover(scope, headers, recipe.source_tp)
     manifest_name, manifest = ("", scope.manifest) if scope.manifest else _manifest_of(headers, found)
@@ -277,7 +119,7 @@ def with_training(source: Source, headers: Headers | None) -> Source:
     return replace(source, ranks=[weights, *source.ranks[1:]], training=saved, addresses=addresses)
 
 
-def _discover(scope: _Scope, headers: Headers, tp: int | None) -> Found:
+def _discover(scope: Scope, headers: Headers, tp: int | None) -> Found:
     inner = scope.inner
     found = discover(
         scope.home(headers.folder),
@@ -291,7 +133,7 @@ def _discover(scope: _Scope, headers: Headers, tp: int | None) -> Found:
     return replace(found, name=scope.manifest.name) if scope.manifest else found
 
 
-def _read_weights(scope: _Scope, headers: Headers, found: Found, manifest: Manifest | None) -> Source:
+def _read_weights(scope: Scope, headers: Headers, found: Found, manifest: Manifest | None) -> Source:
     folder, names = headers.folder, [name for rank in found.ranks for name in rank]
     if found.nameless or found.kind == "dcp":
         url = scope.home(folder).url
@@ -342,7 +184,7 @@ def _with_checksums(source: Source, headers: Headers, found: Found) -> Source:
     return replace(source, checksums=checksums, warnings=(*source.warnings, *warnings))
 
 
-def _with_neighbours(source: Source, folder: Folder, scope: _Scope, found: Found, merges: bool) -> Source:
+def _with_neighbours(source: Source, folder: Folder, scope: Scope, found: Found, merges: bool) -> Source:
     """Other weights and training state lie in the folder too, and are not read."""
     files, read = list(scope.listing), {file.name for file in source.files}
     ignored = list(found.ignored)
@@ -368,7 +210,7 @@ def _has_an_adapter(files: list[str], ignored: list[str]) -> bool:
 
 
 def _with_surroundings(
-    source: Source, scope: _Scope, headers: Headers, found: Found, recipe: Recipe
+    source: Source, scope: Scope, headers: Headers, found: Found, recipe: Recipe
 ) -> Source:
     folder, files = headers.folder, list(scope.listing)
     paths = {name: scope.inner + name for name in SETTINGS_FILES if scope.inner + name in scope.listing}
@@ -400,23 +242,12 @@ def _checked_records(manifest: Manifest, found: Found) -> list[FileRecord]:
     return [record for record in manifest.files if record.role == role]
 
 
-def _without_companions(folder: Folder, files: list[str]) -> list[str]:
-    """A lone release's companion may look like a second checkpoint."""
-    if len(names := manifest_names(files)) != 1 or len(candidates(files)) + any(map(is_pointer, files)) < 2:
-        return files
-    try:
-        companions = {file.name for file in read_manifest(folder, names[0]).files if file.role == "companion"}
-    except RequestError:
-        return files
-    return [name for name in files if name not in companions]
-
-
-def _read_weights_folder(folder: Folder, scope: _Scope, inner: str, recipe: Recipe) -> Source:
+def _read_weights_folder(folder: Folder, scope: Scope, inner: str, recipe: Recipe) -> Source:
     """A model/ folder is a source of its own, whereas the sidecars of an FSDP folder lie around it."""
     if inner == MODEL_FOLDER:
         source = read_source(folder.child(inner), None, recipe)
     else:
-        source = _read_scope(folder, _inside(folder, scope.listing, inner), recipe)
+        source = _read_scope(folder, scope_inside(folder, scope.listing, inner), recipe)
     beside = sorted(f"{name}/" for name in folder.children() if name != inner and not is_hidden(name))
     beside += sorted(filter(is_trainer_state, scope.own))
     warnings = [_WEIGHTS_ONLY.format(some(beside))] if beside else []

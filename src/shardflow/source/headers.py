@@ -1,6 +1,7 @@
 """The headers of a checkpoint's files, joined rank by rank and held against all that tells their number."""
 
 import functools
+from collections.abc import Iterable
 
 from shardflow.errors import IncompleteError, RequestError
 from shardflow.formats import read_header
@@ -80,9 +81,14 @@ def read_ranks(
         return [assemble(every)], True
     ranks = [_join(rank, found, problems) for rank in parts]
     if problems:
-        may_mend = faults and all(isinstance(fault, IncompleteError) for fault in faults)
-        raise (IncompleteError if may_mend else RequestError)(f"cannot read {url}", problems)
+        raise unreadable(url, faults, problems)
     return ranks, count_is_known
+
+
+def unreadable(url: str, faults: list[RequestError], problems: Iterable[Problem]) -> RequestError:
+    """Files that are only unfinished may mend, so a sweep waits for them."""
+    may_mend = faults and all(isinstance(fault, IncompleteError) for fault in faults)
+    return (IncompleteError if may_mend else RequestError)(f"cannot read {url}", problems)
 
 
 def _check_count(url: str, found: Found, manifest: Manifest | None, placeholder: Index) -> bool:

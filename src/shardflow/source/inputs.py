@@ -9,7 +9,8 @@ from shardflow.layouts.plain import PLAIN
 from shardflow.models.configs import parse_json
 from shardflow.models.lora import lora_settings
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Adapter, Source, locate_source, read_source
+from shardflow.source.fetch import locate_source, read_source
+from shardflow.source.fetched import Adapter, Source
 from shardflow.source.libraries import ADAPTER_CONFIG
 from shardflow.source.sidecars import list_or_ask, tokenizer_files
 from shardflow.storage.folder import Folder

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from shardflow.layouts.layout import Layout
 from shardflow.models.configs import Config
 from shardflow.schema.manifest import InputRecord, SourceFile, SourceRecord
-from shardflow.source.fetch import Adapter, Source
+from shardflow.source.fetched import Adapter, Source
 from shardflow.storage.folder import File
 
 

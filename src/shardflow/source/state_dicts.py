@@ -17,7 +17,8 @@ from shardflow.index.dtypes import DTYPES
 from shardflow.index.entries import Index, ListIndex, Path, Unreadable, Value, unfolded
 from shardflow.index.stored import Stored
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source, with_description, with_training
+from shardflow.source.fetch import with_description, with_training
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import describe_alone
 from shardflow.storage.checksum import Crc, add_ranges, checksum_text
 from shardflow.storage.errors import ChangedError

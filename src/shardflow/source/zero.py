@@ -14,7 +14,7 @@ from shardflow.index.chunks import Run, from_runs
 from shardflow.index.entries import Entry, Index, Unreadable, Value, below, unfolded
 from shardflow.index.stored import Stored
 from shardflow.source.discovery import check_ranks
-from shardflow.source.headers import Headers
+from shardflow.source.headers import Headers, unreadable
 from shardflow.source.zero_files import UNIVERSAL_FOLDER, ZeroFiles
 from shardflow.source.zero_partitions import (
     MASTER,
@@ -35,10 +35,7 @@ def read_zero(url: str, files: ZeroFiles, headers: Headers, inner: str) -> Index
     if faults := headers.faults(
         [inner + name for name in (*files.models.values(), *files.partitions.values())]
     ):
-        may_mend = all(isinstance(fault, IncompleteError) for fault in faults)
-        raise (IncompleteError if may_mend else RequestError)(
-            f"cannot read {url}", [f.headline for f in faults]
-        )
+        raise unreadable(url, faults, [fault.headline for fault in faults])
     models = [model_state(name, headers.read(inner + name)[1]) for name in files.models.values()]
     first = models[0]
     is_stage_3 = any(name.startswith("zero_pp") for name in files.models.values())

@@ -14,7 +14,7 @@ from shardflow.runtime.workspace import Backend
 from shardflow.schema.checksums import checksum_problems, presence_problems
 from shardflow.schema.manifest import FileRecord, Findings
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.storage.checksum import mismatch
 from shardflow.storage.folder import File, Folder, each_file, read_ranges
 from shardflow.verifier.cost import checking_expansion

@@ -9,7 +9,7 @@ from shardflow.runtime.windows import Window
 from shardflow.runtime.workspace import Backend
 from shardflow.schema.manifest import FileRecord, Findings
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.storage.folder import File, Folder
 from shardflow.verifier.checkpoint import Checkpoint
 from shardflow.verifier.comparison import Comparison

@@ -25,7 +25,7 @@ from shardflow.mapping.tabulation import table
 from shardflow.operations.comparing.families import tied_keys, untied, with_families
 from shardflow.operations.comparing.quantised import by_value
 from shardflow.schema.recipe import Recipe
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 from shardflow.source.sidecars import Description
 from shardflow.wording import Problem
 

@@ -8,7 +8,7 @@ from shardflow.mapping.preparation import Prepared, unpacked
 from shardflow.mapping.remap import Remapped
 from shardflow.mapping.unpacking import commonest_float, sign_of_quantisation, stated_settings
 from shardflow.models.configs import Config
-from shardflow.source.fetch import Source
+from shardflow.source.fetched import Source
 
 
 def by_value(sources: list[Source], remapped: list[Remapped], has_tolerance: bool) -> list[Prepared]:
