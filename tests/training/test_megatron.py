@@ -57,6 +57,7 @@ def test_each_moment_is_laid_out_as_its_weight_and_the_masters_are_not_cast(tmp_
     assert_same(back["model"], state["model"])
     assert_same(back["optimizer"]["state"][UP], state["optimizer"]["state"][UP])
     assert [len(group["params"]) for group in back["optimizer"]["param_groups"]] == [16, 5]
+    assert back["optimizer"]["param_groups"][0]["decoupled_weight_decay"]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def read_megatrons(url: str, saved: SavedTraining, state: MegatronState, mapped:
     members: dict[float, list[str]] = {1.0: [], 0.0: []}
     for name in filter(rows.__contains__, parameters):
         members[float(decays(rows[name], mapped.arrangement))].append(name)
-    groups = [Group(_settings(url, found, share), tuple(own)) for share, own in members.items() if own]
+    mode = {"decoupled_weight_decay": bool(arguments.get("decoupled_weight_decay", True))}
+    groups = [Group(mode | _settings(url, found, share), tuple(own)) for share, own in members.items() if own]
     if any(group.get("wd_mult") not in members for group in found):
         raise RequestError(f"the optimizer of {url} cannot be carried over", [_OTHER_GROUPS])
 
