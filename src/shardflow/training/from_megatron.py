@@ -42,10 +42,8 @@ def read_megatrons(url: str, saved: SavedTraining, state: MegatronState, mapped:
         raise RequestError(f"{url} has no optimizer state")
     if faults := _faults(state, arguments):
         raise RequestError(f"the optimizer of {url} cannot be carried over", faults)
-    if _plain_at(common, "content_metadata", "distrib_optim_sharding_type") not in (
-        None,
-        "fully_reshardable",
-    ):
+    kind = _plain_at(common, "content_metadata", "distrib_optim_sharding_type")
+    if kind not in (None, "fully_reshardable"):
         raise RequestError(f"the optimizer of {url} is not of the type fully_reshardable", advice=SAVE_AGAIN)
 
     locate_all(state.moments.values())
@@ -60,7 +58,7 @@ def read_megatrons(url: str, saved: SavedTraining, state: MegatronState, mapped:
         members[float(decays(rows[name], mapped.arrangement))].append(name)
     mode = {"decoupled_weight_decay": bool(arguments.get("decoupled_weight_decay", True))}
     groups = [Group(mode | _settings(url, found, share), tuple(own)) for share, own in members.items() if own]
-    if any(group.get("wd_mult") not in members for group in found):
+    if any(group.get("wd_mult") not in (1.0, 0.0) for group in found):
         raise RequestError(f"the optimizer of {url} cannot be carried over", [_OTHER_GROUPS])
 
     scheduler = _plain_at(common, SCHEDULER)
@@ -114,10 +112,10 @@ def _step(url: str, common: Index) -> int:
     """Each group has it, except where torch's Adam runs without the distributed optimizer."""
     shared = [_plain_at(common, *path) for path in _optimizers_paths(common) if path[-1] == "common_step"]
     own = [group["step"] for group in _groups(common) if "step" in group]
-    steps = [*shared, *own]
-    if not steps or any(step != steps[0] for step in steps) or not isinstance(steps[0], int | float):
+    first, *others = [*shared, *own] or [None]
+    if not (isinstance(first, int | float) and 0 <= first < 1 << 31) or any(each != first for each in others):
         raise RequestError(f"the optimizer of {url} does not tell one step for all its parameters")
-    return int(steps[0])
+    return int(first)
 
 
 def _settings(url: str, groups: list[Settings], share_of_decay: float) -> Settings:

@@ -147,7 +147,8 @@ def _counters(index: Index) -> dict[str, int]:
     for path, entry in index.items():
         is_counter = path[0] in COUNTERS and len(path) == 1
         is_titans = path in (("train_state", "step"), ("train_state", "ntokens_seen"))
-        if (is_counter or is_titans) and isinstance(number := plain({(): entry}, path[-1]), int | float):
+        number = plain({(): entry}, path[-1]) if is_counter or is_titans else None
+        if isinstance(number, int | float) and 0 <= number < 1 << 63:
             found[path[-1]] = int(number)
     steps = [found.pop(name) for name in STEP_COUNTERS if name in found]
     return found | ({"step": steps[0]} if steps else {})

@@ -67,8 +67,13 @@ def _faults(trained: list[Trained]) -> Iterator[Problem]:
             yield each.row.key, f"Megatron needs Adam's step and two moments, but it has {found}"
         elif each.state.step != trained[0].state.step:
             yield each.row.key, f"Megatron has one step for all, but it differs from {trained[0].row.key}'s"
-        elif each.settings.get("maximize") or not isinstance(each.settings.get("lr"), int | float):
-            yield "Megatron's Adam needs a learning rate, and cannot maximize"
+        elif each.settings.get("maximize") or not _has_rates(each.settings):
+            yield "Megatron's Adam needs numbers for its rates and its weight decay, and cannot maximize"
+
+
+def _has_rates(settings: Settings) -> bool:
+    others = (settings.get(name, 0) for name in ("initial_lr", "min_lr", "weight_decay"))
+    return all(isinstance(each, int | float) for each in (settings.get("lr"), *others))
 
 
 def _differences(names: Sequence[str], trained: list[Trained]) -> Iterator[Problem]:
@@ -124,8 +129,7 @@ def _usage(settings: Settings, schedule_flags: str, transfer: Transfer) -> str:
     usage = f"To resume, add {flags} {schedule_flags}. It skips iterations times --global-batch-size samples."
     if model and model.experts:
         usage += f" Expert parallelism must stay {'on' if form.ep > 1 else 'off'}."
-    usage += "\nThis is tested with megatron-core on a CPU. Megatron-LM's own script is unproven."
-    return usage.replace("{", "{{").replace("}", "}}")
+    return f"{usage}\nThis is tested with megatron-core on a CPU. Megatron-LM's own script is unproven."
 
 
 def _warnings(transfer: Transfer, trained: list[Trained], spared: list[Trained]) -> Iterator[str]:
