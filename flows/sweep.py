@@ -17,8 +17,8 @@ from shardflow.schema.results import Conversion, Outcome, Sweep, Swept
 from shardflow.storage.remote_lease import EXPIRY
 from shardflow.storage.urls import scrub
 from shardflow.tasks.operations import find
-from shardflow.tasks.reports import sweep_report
 from shardflow.tasks.running import BusyError, Handle
+from shardflow.tasks.sweep_report import sweep_report
 from shardflow.wording import count, one_line, printable, some
 
 _LATEST = "Consider only so many of each training run's newest checkpoints. Empty takes all."

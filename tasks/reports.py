@@ -1,12 +1,12 @@
 """The report that each run leaves, as Markdown."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from shardflow.errors import ShardflowError
 from shardflow.mapping.keymap import Arrangement
 from shardflow.schema.manifest import KeyRecord
-from shardflow.schema.results import Audit, Comparison, Conversion, Outcome, Sweep, Swept
+from shardflow.schema.results import Audit, Comparison, Conversion
 from shardflow.schema.summaries import (
     comparison_headline,
     error_lines,
@@ -17,17 +17,7 @@ from shardflow.schema.summaries import (
 )
 from shardflow.tasks.markdown import Report, block, code, table
 from shardflow.tasks.split_picture import split_picture
-from shardflow.wording import collapse, count, one_line, size_text
-
-_OUTCOMES: dict[Outcome, str] = {
-    "failed": "failed",
-    "published": "published",
-    "planned": "planned",
-    "waiting": "waiting",
-    "already-published": "already published",
-    "older": "older than the latest",
-    "passed-over": "passed over",
-}
+from shardflow.wording import collapse, count, size_text
 
 
 def _facts(facts: dict[str, str]) -> str:
@@ -134,34 +124,6 @@ def comparison_report(result: Comparison) -> Report:
         "Not compared": _column("Entry", collapse((k.source, k.rule) for k in result.not_compared)),
     }
     return Report(comparison_headline(result), sections)
-
-
-def _sweep_headline(result: Sweep) -> str:
-    numbers = Counter(checkpoint.outcome for checkpoint in result.checkpoints)
-    parts = [f"{numbers[outcome]:,} {words}" for outcome, words in _OUTCOMES.items() if numbers[outcome]]
-    return ", ".join(parts) or "No checkpoints"
-
-
-def sweep_report(result: Sweep) -> Report:
-    def name(checkpoint: Swept) -> str:
-        return code(checkpoint.source.removeprefix(result.source).lstrip("/") or ".")
-
-    sections = {"": _facts({"Source": code(result.source), "Destination": code(result.dest)})}
-    warned = [[name(c), code(one_line(warning, 600))] for c in result.checkpoints for warning in c.warnings]
-    sections["Warnings"] = table(["Checkpoint", "Warning"], warned)
-    for outcome, words in _OUTCOMES.items():
-        rows = [
-            [
-                name(checkpoint),
-                "" if checkpoint.step is None else f"{checkpoint.step:,}",
-                code(one_line(checkpoint.detail, 600) or checkpoint.dest),
-            ]
-            for checkpoint in result.checkpoints
-            if checkpoint.outcome == outcome
-        ]
-        last = "Why" if outcome in ("failed", "waiting", "passed-over") else "Release"
-        sections[words.capitalize()] = table(["Checkpoint", "Step", last], rows)
-    return Report(_sweep_headline(result), sections)
 
 
 def _audit_headline(result: Audit) -> str:
