@@ -30,7 +30,7 @@ class Stat:
     """Differs between two versions of a file: an ETag or version, else the time of the last change.
     Empty where the store tells neither."""
     modified: float | None = field(default=None, compare=False)
-    """When it last changed, by this machine's clock, if a listing tells."""
+    """When it last changed, by this machine's clock, if the store tells."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,16 @@ class Tree:
     folders: dict[str, dict[str, Stat]] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     """Why, for each folder that could not be listed."""
+
+    @staticmethod
+    def of(files: Iterable[tuple[str, Stat]]) -> Tree:
+        """From a flat listing."""
+        tree = Tree()
+        for path, stat in files:
+            folder, _, name = path.rpartition("/")
+            if not any(map(is_hidden, folder.split("/"))):
+                tree.folders.setdefault(folder, {})[name] = stat
+        return tree
 
 
 class File(ABC):
@@ -61,6 +71,7 @@ class File(ABC):
         self.remote = folder.remote
         self.size = stat.size
         self.identity = stat.identity
+        self.modified = stat.modified
 
     @abstractmethod
     def start_reading(self, ranges: Sequence[Range]) -> list[Future[None]]:
@@ -135,6 +146,9 @@ class Lease(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def erase_on_release(self) -> None:  # noqa: B027 - a lock on a disk never leaves a file
+        """Leave nothing of the lease behind, because its folder is no longer in use."""
+
 
 class Folder(ABC):
     """A directory or key prefix, which need not exist. A name with a slash leads into a folder inside."""
@@ -189,6 +203,7 @@ class Folder(ABC):
         return None
 
     def tree(self) -> Tree:
+        """Folder by folder. A store that can list all its keys at once does that instead."""
         tree, level = Tree(), [""]
 
         def look(path: str) -> list[str]:
@@ -271,6 +286,9 @@ class WritableFolder(Folder):
     @abstractmethod
     def remove(self, name: str) -> None:
         """A file that is already gone is no error."""
+
+    def remove_if_empty(self, path: str) -> None:
+        """Remove a folder inside and those that lead to it, as far as they are empty. A store has none."""
 
     def drop_unfinished(
         self, names: Iterable[str], lease: Lease | None = None, only_empty: bool = False

@@ -19,7 +19,7 @@ import fsspec
 from shardflow.storage.azure import is_azure, wait_for_copy
 from shardflow.storage.driver import FileSystem
 from shardflow.storage.errors import ChangedError
-from shardflow.storage.folder import File, Folder, Lease, Stat, WritableFolder, Writer
+from shardflow.storage.folder import File, Folder, Lease, Stat, Tree, WritableFolder, Writer
 from shardflow.storage.local_lease import LEASE_FILE
 from shardflow.storage.ranged import RangedFile, Request
 from shardflow.storage.remote_lease import RemoteLease, Slot
@@ -31,6 +31,8 @@ T = TypeVar("T")
 _BLOCK = 8 << 20
 _TIMES = ("mtime", "last_modified", "LastModified", "created")
 _VERSIONS = ("blob_id", "generation", "etag", "ETag", *_TIMES)
+_FLAT_STORES = ("gs", "gcs", "az", "abfs", "abfss")
+"""Their drivers list all below a prefix at once."""
 
 
 def _stat(info: dict[str, Any]) -> Stat:
@@ -134,6 +136,10 @@ class _GenericSlot(Slot):
         self._folder.put(LEASE_FILE, data)
         return hashlib.sha256(data).hexdigest()
 
+    def erase(self, fence: Callable[[], None]) -> None:
+        fence()
+        self._folder.remove(LEASE_FILE)
+
 
 class GenericFolder(WritableFolder):
     remote = True
@@ -172,16 +178,31 @@ class GenericFolder(WritableFolder):
         }
 
     def files(self) -> dict[str, Stat]:
-        return {
-            name: replace(_stat(info), modified=0.0 if self.immutable else _modified(info))
-            for name, info in self._listed("file").items()
-        }
+        return {name: self._dated(info) for name, info in self._listed("file").items()}
+
+    def _dated(self, info: dict[str, Any]) -> Stat:
+        return replace(_stat(info), modified=0.0 if self.immutable else _modified(info))
 
     def children(self) -> list[str]:
         return list(self._listed("directory"))
 
+    def tree(self) -> Tree:
+        if scheme(self.url) not in _FLAT_STORES:
+            return super().tree()
+        try:
+            found = self.fresh("list", "", lambda path: self.system.driver.find(path, detail=True), 1000)
+        except FileNotFoundError:
+            return Tree()
+        prefix = f"{self._path.strip('/')}/"
+        paths = {name.lstrip("/"): info for name, info in found.items() if info["type"] == "file"}
+        return Tree.of(
+            (path.removeprefix(prefix), self._dated(info))
+            for path, info in paths.items()
+            if path.startswith(prefix) and not path.endswith("/")
+        )
+
     def stat(self, name: str) -> Stat:
-        return _stat(self.fresh("read", name, self.system.driver.info))
+        return self._dated(self.fresh("read", name, self.system.driver.info))
 
     def read_range(self, name: str, first: int, stop: int) -> bytes:
         # The default cat_file opens a buffered file, which would read megabytes ahead.

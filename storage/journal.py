@@ -23,8 +23,9 @@ class Journal:
     """The URL at which the files are written and verified, if not in the destination."""
     staging: str = field(default_factory=lambda: f".shardflow-{secrets.token_hex(8)}")
     """The name of the run's folder: in the destination, and in `elsewhere`."""
-    state: Literal["writing", "verified", "delivered", "retired"] = "writing"
-    """Delivered: the verified files lie in the destination's staging folder. Retired: the old are gone."""
+    state: Literal["writing", "verified", "delivered", "retired", "pruning"] = "writing"
+    """Delivered: the verified files lie in the destination's staging folder. Retired: the old are gone.
+    Pruning: nothing is staged, and the `retire` files go with none in their place."""
     place: dict[str, tuple[int, str]] = field(default_factory=dict)
     """Each verified file's size and checksum, in order, the manifest last."""
     retire: dict[str, tuple[int, str]] = field(default_factory=dict)

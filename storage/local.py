@@ -162,9 +162,13 @@ class LocalFolder(WritableFolder):
     def remove(self, name: str) -> None:
         _unlink(self._draft(name))
         _unlink(self.url_of(name))
-        with contextlib.suppress(OSError):  # as far as they are empty
-            for folder in _folders_of(name):
-                os.rmdir(self.url_of(folder))
+        self.remove_if_empty(os.path.dirname(name))
+
+    def remove_if_empty(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            for folder in [path, *_folders_of(path)] if path else ():
+                with contextlib.suppress(FileNotFoundError):
+                    os.rmdir(self.url_of(folder))
 
     def destroy(self) -> None:
         self.close()

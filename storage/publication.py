@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.storage.copying import copy_file, holds
-from shardflow.storage.errors import DamagedError, LeaseLostError, PermanentError
+from shardflow.storage.errors import ChangedError, DamagedError, LeaseLostError, PermanentError
 from shardflow.storage.folder import Folder, Lease, Stat, WritableFolder
 from shardflow.storage.journal import Journal, journal_names, read_journal
 from shardflow.storage.local import LocalFolder
@@ -90,16 +90,37 @@ class Publication:
 
     def recover(self, protected: Collection[str]) -> None:
         """Finish dead runs' work where that is still right, and clear it away where not. The files at the
-        `protected` addresses are not removed, whatever an earlier run had in mind."""
+        `protected` addresses are not removed, whatever an earlier run had in mind.
+
+        A pruning is left to the next sweep, which knows what the other releases still need."""
         for name in journal_names(self._dest.files()):
             journal = read_journal(self._dest, name)
             self.lease.check()
             if journal is None:
                 self._dest.remove(name)
+            elif journal.state == "pruning":
+                continue
             elif self._can_finish(journal, protected):
                 self._complete(journal)
             else:
                 self._clear(journal)
+
+    def prune(self, retire: dict[str, Stat]) -> None:
+        """Remove published files, in order. Their manifests must come first."""
+        old = {name: (stat.size, stat.identity) for name, stat in retire.items()}
+        journal = Journal([], None, state="pruning", retire=old)
+        self._dest.remove(journal.probe)  # if we may not delete, the journal could never go again
+        self.finish_pruning(self._record(journal), retire)
+
+    def finish_pruning(self, journal: Journal, names: Collection[str]) -> None:
+        """Remove these of the journal's files, and then the journal. Stops at one that has changed."""
+        present = self._present(journal)
+        for name in filter(present.__contains__, names):
+            if present[name] != Stat(*journal.retire[name]):
+                raise ChangedError.at(self._dest.url_of(name))
+            self._dest.retire(name, present[name], self.lease)
+            self._dest.flush()
+        self._dest.remove(journal.file)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

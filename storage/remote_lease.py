@@ -13,7 +13,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from shardflow.storage.errors import LeaseLostError
+from shardflow.storage.errors import LeaseLostError, PermanentError
 from shardflow.storage.folder import Lease
 from shardflow.storage.local_lease import holder_name
 from shardflow.storage.retrying import TransientError
@@ -39,6 +39,10 @@ class Slot(ABC):
     def swap(self, data: bytes, version: str | None) -> str | None:
         """Write if it is still at `version`, or absent for None. Returns the new version, or None."""
 
+    @abstractmethod
+    def erase(self, fence: Callable[[], None]) -> None:
+        """Remove it, unless `fence` raises."""
+
 
 def _now() -> float:
     """Counts the time that the machine was suspended, where the system can."""
@@ -58,7 +62,7 @@ class RemoteLease(Lease):
         self._slot, self._url = slot, url
         self._token, self._beats = secrets.token_hex(16), itertools.count()
         self._version: str | None = None
-        self._renewed, self._lost = 0.0, False
+        self._renewed, self._lost, self._erases = 0.0, False, False
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._acquire(waiting)
         self.exclusive = slot.atomic
@@ -135,6 +139,16 @@ class RemoteLease(Lease):
             raise TransientError("the lease has not been renewed")
 
     def release(self) -> None:
-        """The object stays, because stores that honour a condition on PUT may ignore it on DELETE."""
+        """As a rule the object stays: a store may honour a condition on PUT and ignore it on DELETE."""
         self._ended.set()
+        if self._erases:
+            self.check()
+            with contextlib.suppress(PermanentError), self._lock:  # what may not be erased is still released
+                self._slot.erase(self.fence)
+                self._lost = True
+                return
         self._renew(_RELEASED)
+
+    def erase_on_release(self) -> None:
+        """A delete that arrives very late may hit a successor's lease. That run stops at its next check."""
+        self._erases = True

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs
 
 from shardflow.storage.checksum import checksum_text, checksum_value, crc32
 from shardflow.storage.errors import BadUrlError, ChangedError, DeniedError, PermanentError
-from shardflow.storage.folder import File, Folder, Lease, Stat, Tree, WritableFolder, Writer, is_hidden
+from shardflow.storage.folder import File, Folder, Lease, Stat, Tree, WritableFolder, Writer
 from shardflow.storage.local_lease import LEASE_FILE
 from shardflow.storage.ranged import RangedFile, Request
 from shardflow.storage.remote_lease import RemoteLease, Slot
@@ -54,7 +54,8 @@ class S3File(RangedFile):
     def __init__(self, folder: S3Folder, name: str, version: dict[str, Any]) -> None:
         self._bucket, self._key, self._version = folder.bucket, folder.key_of(name), version
         head = self._bucket.call("head_object", self._key, **version)
-        super().__init__(folder, name, _stat(head["ContentLength"], head["ETag"]))
+        modified = head["LastModified"].timestamp() + _skew(head) if "LastModified" in head else None
+        super().__init__(folder, name, _stat(head["ContentLength"], head["ETag"], modified))
         self._tag, self.slots = head["ETag"], folder.bucket.slots
 
     async def fetch(self, request: Request) -> None:
@@ -103,6 +104,9 @@ class _S3Slot(Slot):
                 raise
             self.atomic = False
             return self._put(data)
+
+    def erase(self, fence: Callable[[], None]) -> None:
+        self._bucket.call("delete_object", self._key, fence=fence, patience=_BRIEF)
 
     def _put(self, data: bytes, **condition: Any) -> str:
         tag: str = self._bucket.call(
@@ -153,12 +157,7 @@ class S3Folder(WritableFolder):
 
     def tree(self) -> Tree:
         """One flat listing, which takes a request for a thousand objects, however they are nested."""
-        tree = Tree()
-        for path, stat in self._objects():
-            folder, _, name = path.rpartition("/")
-            if not any(map(is_hidden, folder.split("/"))):
-                tree.folders.setdefault(folder, {})[name] = stat
-        return tree
+        return Tree.of(self._objects())
 
     def open(self, name: str) -> File:
         return S3File(self, name, {"VersionId": self._versions[name]} if name in self._versions else {})
