@@ -74,6 +74,7 @@ def manifest(staged: Staged, findings: Findings, store_check: StoreCheck | None)
         own_keys=planned.target.own_keys,
         spared=planned.target.spared,
         store_check=store_check,
+        source_modified=max(filter(None, (file.modified for file in planned.source.files)), default=None),
     )
 
 

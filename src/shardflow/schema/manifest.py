@@ -162,6 +162,8 @@ class Manifest(Record):
     store_check: StoreCheck | None = None
     """None in a release from before it was recorded."""
     inputs: tuple[InputRecord, ...] = ()
+    source_modified: float | None = None
+    """When the source's weights last changed, in seconds since 1970. None where that was not recorded."""
 
     @model_validator(mode="before")
     @classmethod
