@@ -90,9 +90,9 @@ def recipe_of(parameters: Parameters, blocks: Blocks = storage_options) -> Recip
 
 def sweep_of(parameters: Parameters, blocks: Blocks = storage_options) -> SweepRequest:
     fields = fields_of(parameters, blocks)
-    glob, latest, min_age = (fields.pop(name, None) for name in ("glob", "latest", "min_age"))
+    glob, latest, min_age, keep = (fields.pop(name, None) for name in ("glob", "latest", "min_age", "keep"))
     # An emptied field must not let through what the default would stop.
-    return sweep_request(Recipe(**{"require_finite": True} | fields), glob, latest, min_age)
+    return sweep_request(Recipe(**{"require_finite": True} | fields), glob, latest, min_age, keep)
 
 
 def audit_of(parameters: Parameters, blocks: Blocks = storage_options) -> Recipe:

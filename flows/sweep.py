@@ -1,5 +1,6 @@
-"""The sweep flow: one convert subflow for each finished checkpoint that is not yet published."""
+"""The sweep flow: a convert subflow for each finished checkpoint that has no release, then the pruning."""
 
+import logging
 from typing import Any
 
 from prefect import flow, get_run_logger
@@ -11,18 +12,23 @@ from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import short_name, sweep_of
 from shardflow.operations.sweeping.backlog import Backlog
 from shardflow.operations.sweeping.finding import Checkpoint
+from shardflow.operations.sweeping.pruning import Pruning, interrupted_folders
+from shardflow.operations.sweeping.removal import lease_patience
 from shardflow.operations.sweeping.request import SweepRequest
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Conversion, Outcome, Sweep, Swept
-from shardflow.storage.remote_lease import EXPIRY
 from shardflow.storage.urls import scrub
-from shardflow.tasks.operations import find
+from shardflow.tasks.operations import find, finish_pruning, prune
 from shardflow.tasks.running import BusyError, Handle
 from shardflow.tasks.sweep_report import sweep_report
 from shardflow.wording import count, one_line, printable, some
 
 _LATEST = "Consider only so many of each training run's newest checkpoints. Empty takes all."
 _MIN_AGE = "Seconds for which a checkpoint must not have changed."
+_KEEP = (
+    "Keep only so many of each training run's newest releases, and delete the older ones. Empty keeps all."
+)
+_LOGGED = 20
 
 
 @flow(name="sweep", flow_run_name=lambda: f"sweep {short_name('source')}", **form.FLOW_SETTINGS)
@@ -35,36 +41,69 @@ _MIN_AGE = "Seconds for which a checkpoint must not have changed."
     form.field("min_age", "Minimum age", _MIN_AGE, form.NUMBER, 120),
     form.option_field("require_finite").replace(default=True),
     *form.CONVERSION_FIELDS,
+    form.field("keep", "Releases to keep", _KEEP, form.COUNT),
 )
 def sweep(parameters: dict[str, Any]) -> Sweep:
     """Convert each finished checkpoint below a folder that is not yet published."""
     request = sweep_of(parameters)
     backlog = find(Handle(request))
-    _warn_of_idle_filters(request, backlog)
-    checkpoints = _unreadable(backlog)
-    for status in backlog.statuses:
-        outcome, detail, warnings = (
-            (status.outcome, status.detail, ())
-            if status.outcome
-            else _convert(status.checkpoint, backlog, request, parameters)
-        )
-        if outcome == "waiting":
-            get_run_logger().info("%s", printable(f"{status.checkpoint.path} waits: {one_line(detail, 300)}"))
-        checkpoints.append(backlog.record(status, outcome, detail, warnings))
-    result = Sweep(source=backlog.source.url, dest=backlog.dest.url, checkpoints=tuple(checkpoints))
+    finished = finish_pruning(backlog).record if interrupted_folders(backlog.trees) else Pruning()
+    checkpoints = _unreadable(backlog) + _convert_all(backlog, request, parameters)
+    pruning = prune(backlog).record if request.keep else Pruning()
+    result = Sweep(
+        source=backlog.source.url,
+        dest=backlog.dest.url,
+        checkpoints=tuple(checkpoints),
+        pruned=finished.releases + pruning.releases,
+        warnings=(*_idle_filters(request, backlog), *pruning.warnings),
+    )
+    _log(result)
     report = sweep_report(result)
-    if broken := [f"{c.source}: {one_line(c.detail, 300)}" for c in checkpoints if c.outcome == "failed"]:
-        raise Failure(RequestError(report.title, broken), report)
+    broken = [(c.source, c.detail) for c in checkpoints if c.outcome == "failed"]
+    broken += [(release.manifest, release.detail) for release in result.pruned if release.outcome == "failed"]
+    if broken:
+        problems = [f"{url}: {one_line(why, 300)}" for url, why in broken]
+        raise Failure(RequestError(report.title, problems), report)
     return completed(result, report)
 
 
-def _warn_of_idle_filters(request: SweepRequest, backlog: Backlog) -> None:
-    warn = get_run_logger().warning
+def _convert_all(backlog: Backlog, request: SweepRequest, parameters: dict[str, Any]) -> list[Swept]:
+    records = []
+    for status in filter(None, map(backlog.reconsider, backlog.statuses)):
+        if status.outcome:
+            records.append(backlog.record(status, status.outcome, status.detail))
+        else:
+            records.append(backlog.record(status, *_convert(status.checkpoint, backlog, request, parameters)))
+    return records
+
+
+def _idle_filters(request: SweepRequest, backlog: Backlog) -> list[str]:
     if request.glob and not backlog.statuses and (found := len(backlog.search.checkpoints)):
-        warn("the glob matches none of %s", count(found, "checkpoint"))
+        return [f"the glob matches none of {count(found, 'checkpoint')}"]
     stepless = [s.checkpoint.path for s in backlog.statuses if s.checkpoint.position.step is None]
-    if request.latest and stepless:
-        warn("%s", printable(f"latest does not apply where no step is found: {some(stepless)}"))
+    limits = {"latest": request.latest, "keep": request.keep}
+    return [
+        f"{name} does not apply where no step is found: {some(stepless)}"
+        for name, limit in limits.items()
+        if limit and stepless
+    ]
+
+
+def _log(result: Sweep) -> None:
+    """A few lines of each kind. The report has more."""
+    root = f"{result.source.rstrip('/')}/"
+    waiting = [c for c in result.checkpoints if c.outcome == "waiting"]
+    stayed = [release for release in result.pruned if release.detail and release.outcome != "failed"]
+    for level, lines in (
+        (logging.INFO, [f"{c.source.removeprefix(root)} waits: {c.detail}" for c in waiting]),
+        (logging.INFO, [f"pruned {each.manifest}" for each in result.pruned if each.outcome == "pruned"]),
+        (logging.WARNING, [f"pruning {release.manifest}: {release.detail}" for release in stayed]),
+        (logging.WARNING, result.warnings),
+    ):
+        for line in lines[:_LOGGED]:
+            get_run_logger().log(level, "%s", printable(one_line(line, 600)))
+        if len(lines) > _LOGGED:
+            get_run_logger().log(level, "and %s more", f"{len(lines) - _LOGGED:,}")
 
 
 def _unreadable(backlog: Backlog) -> list[Swept]:
@@ -85,8 +124,8 @@ def _convert(
     urls = dict(zip(("source", "dest"), backlog.urls(checkpoint), strict=True))
     recorded = {name: parameters[name] for name in parameters if name in convert.parameters.properties}
     recipe: Recipe = request.recipe.model_copy(update=urls)
-    # A lease that outlasts its expiry is a living run's, which is doing this very work.
-    caller = Caller(recipe, root=backlog.dest.url, lease_timeout=1.5 * EXPIRY if backlog.dest.remote else 0)
+    # A living run that holds the lease is doing this very work.
+    caller = Caller(recipe, root=backlog.dest.url, lease_timeout=lease_patience(backlog.dest))
     try:
         with called_by(caller):
             state: Any = convert(**recorded | urls, return_state=True)

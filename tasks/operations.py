@@ -1,9 +1,10 @@
-"""The tasks that only read: of the sweep, the comparison and the audit."""
+"""The tasks of the sweep, the comparison and the audit."""
 
 from typing import Any
 
 from shardflow.operations.auditing import audit_releases
 from shardflow.operations.sweeping.backlog import Backlog
+from shardflow.operations.sweeping.pruning import Pruning, finish_prunings, prune_releases
 from shardflow.operations.sweeping.request import SweepRequest
 from shardflow.progress import Progress
 from shardflow.schema.recipe import Recipe
@@ -15,6 +16,18 @@ from shardflow.tasks.running import Handle, as_task
 def find(request: Handle[SweepRequest]) -> Backlog:
     """List both trees, and tell the finished checkpoints that are not yet published."""
     return Backlog(request.record)
+
+
+@as_task
+def finish_pruning(backlog: Backlog) -> Handle[Pruning]:
+    """Remove the rest of each release that an earlier sweep had begun to prune."""
+    return Handle(finish_prunings(backlog.trees))
+
+
+@as_task
+def prune(backlog: Backlog) -> Handle[Pruning]:
+    """Remove each release of which its training run has `keep` newer, complete ones."""
+    return Handle(prune_releases(backlog))
 
 
 @as_task

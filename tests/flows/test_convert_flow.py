@@ -161,4 +161,4 @@ def test_the_flows_take_the_recipes_fields_with_their_defaults():
     assert recipe_of(defaults | given).model_dump() == shardflow.Recipe(**given).model_dump()
     swept = {name: p.default for name, p in inspect.signature(sweep.fn).parameters.items()}
     unlike = {name for name in swept | defaults if swept.get(name, ...) != defaults.get(name, ...)}
-    assert unlike == {"name", "latest", "glob", "min_age", "require_finite"}
+    assert unlike == {"name", "latest", "glob", "min_age", "keep", "require_finite"}

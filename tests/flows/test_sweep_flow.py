@@ -1,5 +1,6 @@
 """The sweep, audit and compare flows, called in this process."""
 
+import itertools
 import os
 
 import pytest
@@ -10,9 +11,12 @@ from benchmarks import synthetic
 from shardflow.flows.audit import audit
 from shardflow.flows.compare import compare
 from shardflow.flows.sweep import sweep
+from shardflow.schema.results import Pruned, Sweep, Swept
 from shardflow.storage.local import LocalFile, LocalFolder
+from shardflow.tasks.sweep_report import sweep_report
 from tests.checkpoints import COSMOS, assert_same, flip_bit, read, save, save_cosmos, snapshot
 from tests.flows.server import eventually
+from tests.operations.sweeps import plant_journal, train
 from tests.oracles import reference
 
 
@@ -89,6 +93,41 @@ def test_a_sweep_from_bucket_to_bucket(server, bucket, block, cosmos):
     assert run(sweep, *arguments, **blocks, min_age=0)[0].message == "1 published, 1 already published"
     events = eventually(lambda: len(found := server.releases(bucket.url("runs"))) == 2 and found)
     assert [(event["step"], event["newest"]) for event in events] == [(10, True), (9, False)]
+
+
+def test_a_sweep_prunes_and_reports_what_goes(server, tmp_path, out):
+    runs = tmp_path / "runs"
+    train(runs, 1, 2)
+    train(runs, 0, pattern="final/model.pt")
+    for name in ("step-1", "final"):
+        shardflow.convert(runs / name, out / name)
+    state, identity = run(sweep, runs, out, min_age=0, keep=1)
+    assert (
+        state.message
+        == "1 published, 1 already published, 1 older than the latest; 1 release pruned; 1 warning"
+    )
+    assert "` step-1/model.shardflow.json ` | 1 |" in server.report(identity)
+    assert "keep does not apply where no step is found: final/model.pt" in server.report(identity)
+    assert sorted(os.listdir(out)) == ["final", "step-2"]
+
+    (out / "step-1").mkdir()
+    plant_journal(out / "step-1", "model.shardflow.json")
+    assert run(sweep, runs, out, glob="final")[0].message == "1 already published; 1 release pruned"
+    assert sorted(os.listdir(out)) == ["final", "step-2"]
+
+
+def test_the_report_of_ten_thousand_steps_is_short():
+    steps = range(10_000)
+    checkpoints = [
+        Swept(source=f"/runs/step-{n}/model.pt", dest=f"/out/step-{n}", step=n, outcome=outcome)
+        for n, outcome in zip(steps, itertools.cycle(["already-published", "older"]))
+    ]
+    releases = [Pruned(manifest=f"/out/`<b>|{n}", step=n, outcome="pruned", bytes=9) for n in steps]
+    result = Sweep(source="/runs", dest="/out", checkpoints=checkpoints, pruned=releases)
+    report = sweep_report(result)
+    assert report.title == "5,000 already published, 5,000 older than the latest; 10,000 releases pruned"
+    assert "| `` `<b>\\|0 `` | 0 | 9 B |" in report.text
+    assert (len(report.text) < 20_000, len(repr(result)) < 100) == (True, True)
 
 
 def test_an_audit_names_every_damaged_release(server, cosmos, out):

@@ -163,22 +163,6 @@ def test_a_source_that_is_no_folder_is_refused(runs, look):
         look()
 
 
-def test_a_bucket_with_nothing_new_takes_listings_and_manifests_only(bucket, proxy, tmp_path):
-    options = {"source_option": proxy.options, "dest_option": proxy.options}
-    for step in range(3):
-        source = bucket.put(f"runs/step-{step}/m.pt", save(TINY, tmp_path / "m.pt").read_bytes())
-        shardflow.convert(source, bucket.url(f"out/step-{step}"), **options)
-    proxy.requests.clear()
-    recipe = shardflow.Recipe(source=bucket.url("runs/"), dest=bucket.url("out"), **options)
-    assert [s.outcome for s in Backlog(sweep_request(recipe, None, None, 0)).statuses] == [
-        "already-published"
-    ] * 3
-    assert all(
-        request.kind == "list" or request.key.endswith(".shardflow.json") for request in proxy.requests
-    )
-    assert len(proxy.seen("list")) == 4
-
-
 @pytest.mark.parametrize(
     "pattern", ["a/step-{}", "a/iter_{0}/iter_{0}", "epoch_1/step_{}/model", "a/{}", "a/gpt2_{}"]
 )

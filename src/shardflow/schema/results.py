@@ -200,12 +200,32 @@ class Swept(Record):
     """Of its conversion, if this sweep ran one."""
 
 
+PruneOutcome = Literal["pruned", "planned", "left", "failed"]
+
+
+class Pruned(Record):
+    """A release that `keep` has no room for."""
+
+    manifest: str
+    """Its folder, where the trouble is not with one release."""
+    step: int | None
+    outcome: PruneOutcome
+    """Planned: in a dry run. Left: it was not safe to remove."""
+    bytes: int = 0
+    """Of the files that go."""
+    detail: str = ""
+    """Why it, or a file of it, stays."""
+
+
 class Sweep(Result):
     repr_fields = ("source", "dest", "checkpoints")
     source: str
     dest: str
     checkpoints: tuple[Swept, ...]
     """By training run, newest first."""
+    pruned: tuple[Pruned, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Of the sweep itself."""
 
 
 class Audited(Record):

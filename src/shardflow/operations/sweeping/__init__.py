@@ -1,2 +1,2 @@
-"""Finding the finished checkpoints under a folder, and what is still to be done for each.
-That is decided from listings, manifests and headers, never from weights."""
+"""Finding the finished checkpoints under a folder, what is still to be done for each, and which releases go.
+That is decided from listings, manifests and headers. Only a pruning reads weights."""

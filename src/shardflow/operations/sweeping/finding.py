@@ -52,11 +52,17 @@ class Checkpoint:
     def path(self) -> str:
         return posixpath.join(self.folder, self.label)
 
-    def matches(self, glob: str) -> bool:
-        """Any stretch of its path may: `step-*`, `run-a/*` and `*.pt` all find run-a/step-5/model.pt."""
-        parts = self.path.split("/")
-        stretches = (parts[i:j] for j in range(len(parts) + 1) for i in range(j))
-        return any(matches("/".join(stretch), glob.strip("/")) for stretch in stretches)
+    @property
+    def saved(self) -> float | None:
+        """When its weights last changed."""
+        return _latest([stat.modified for stat in self.files.values()])
+
+
+def path_matches(path: str, glob: str) -> bool:
+    """Any stretch of the path may: `step-*`, `run-a/*` and `*.pt` all find run-a/step-5/model.pt."""
+    parts = path.split("/")
+    stretches = (parts[i:j] for j in range(len(parts) + 1) for i in range(j))
+    return any(matches("/".join(stretch), glob.strip("/")) for stretch in stretches)
 
 
 @dataclass(frozen=True)

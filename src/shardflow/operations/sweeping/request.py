@@ -16,6 +16,7 @@ class SweepRequest:
     glob: str | None
     latest: int | None
     min_age: float
+    keep: int | None = None
 
 
 def parse_seconds(text: object) -> float | None:
@@ -24,14 +25,21 @@ def parse_seconds(text: object) -> float | None:
     return float(match[1]) * _UNITS[match[2]] if match else None
 
 
-def sweep_request(recipe: Recipe, glob: object, latest: object, min_age: object) -> SweepRequest:
+def sweep_request(
+    recipe: Recipe, glob: object, latest: object, min_age: object, keep: object = None
+) -> SweepRequest:
     seconds, problems = parse_seconds(min_age), [] if recipe.dest else ["dest: required"]
     if seconds is None:
         problems.append(f"min_age: expected seconds, or a time such as 10m, found {min_age!r}")
-    if latest is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", str(latest)):
-        problems.append(f"latest: expected a number from 1 up, found {latest!r}. Leave it empty for all")
+    for name, number in (("latest", latest), ("keep", keep)):
+        if number is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", str(number)):
+            problems.append(f"{name}: expected a number from 1 up, found {number!r}. Leave it empty for all")
     if glob is not None and not isinstance(glob, str):
         problems.append(f"glob: expected one pattern, found {glob!r}")
     if problems or seconds is None:
         raise RequestError("the request is not valid", problems)
-    return SweepRequest(recipe, str(glob) if glob else None, int(str(latest)) if latest else None, seconds)
+    return SweepRequest(recipe, str(glob) if glob else None, _number(latest), seconds, _number(keep))
+
+
+def _number(given: object) -> int | None:
+    return None if given is None else int(str(given))

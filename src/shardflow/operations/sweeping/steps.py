@@ -1,5 +1,6 @@
 """A checkpoint's place in its training run, as far as its path tells it."""
 
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -81,6 +82,15 @@ def position(path: str) -> Position:
         parts[place] = parts[place][: match.start("number")] + "*"
     run = "/".join(parts if in_name else parts[:-1])
     return Position(run, _number(step[1]), _number(epoch[1]) if epoch else 0, in_name)
+
+
+def release_position(folder: str, manifest: str = "") -> Position:
+    """Of a release in a sweep's destination, or of its folder.
+
+    A checkpoint with its step in its name gives that name to the folder, and a layout may add to it."""
+    name, last = manifest.removesuffix(SUFFIX), folder.rpartition("/")[2]
+    is_named_after_it = not name or name.startswith(f"{last}_")
+    return position(posixpath.join(folder, last if is_named_after_it else name))
 
 
 def later_releases(root: Folder, path: str) -> Iterator[str]:
