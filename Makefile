@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CONSUMERS := $(basename $(notdir $(wildcard tests/consumers/environments/*.txt)))
 
-BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service formulas perplexity zero)
+BENCHMARKS := $(addprefix bench-,local large scaling layouts plans keys s3 hub load dcp cluster service sweep formulas perplexity zero)
 GPU_VENV ?= .venv-gpu
 
 .PHONY: demo serve test test-consumers test-types test-families test-gpu lint options-page bench $(BENCHMARKS) bench-gpu install
