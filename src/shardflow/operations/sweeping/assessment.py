@@ -114,7 +114,7 @@ class Assessor:
         parent, last = posixpath.split(path)
         # A source is recorded as its folder, as its only file, or as the name that its ranks share.
         if folder == path:
-            names = ["model"]
+            names = ["model", last]
         elif folder == parent:
             names = [stem(last), last]
         else:
