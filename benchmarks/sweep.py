@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def publish(root: str, steps: int) -> None:
         files: dict[str, bytes] = {}
         for step in batch:
             source = f"{root}/runs/step-{step}/model.pt"
-            manifest["source"]["url"] = source
+            manifest["source"]["url"], manifest["source_modified"] = source, time.time()
             if not is_remote:
                 manifest["source"]["files"][0]["identity"] = f"mtime:{os.stat(source).st_mtime_ns}"
             release["model.shardflow.json"] = json.dumps(manifest, indent=1).encode()

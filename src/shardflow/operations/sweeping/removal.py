@@ -69,11 +69,13 @@ class Remover:
 
         if self._is_linked(folder):
             raise NotSafeError("its folder is a link, and nothing is changed through one")
-        with publishing(home, waiting, self._inputs, memory=self._recipe.memory) as publication:
-            yield publication
-            if not manifest_names(home.files()):
-                publication.lease.erase_on_release()
-        self._dest.remove_if_empty(folder)
+        try:
+            with publishing(home, waiting, self._inputs, memory=self._recipe.memory) as publication:
+                yield publication
+                if not manifest_names(home.files()):
+                    publication.lease.erase_on_release()
+        finally:  # another sweep may have emptied it
+            self._dest.remove_if_empty(folder)
 
     def examine(self, folder: str, manifests: Sequence[str]) -> tuple[list[Removal], dict[str, Stat]]:
         """Under the lease: what goes of each release, and all those files in the order of their removal."""
