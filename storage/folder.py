@@ -61,6 +61,9 @@ class File(ABC):
     copies_replies = False
     """Whether a read passes through a second buffer of its own size."""
 
+    modified: float | None = None
+    """As in its Stat. None for one that lies in no store."""
+
     record = ""
     """For the unpacked bytes of an archive's record, which go by the archive's name: the record's."""
 
