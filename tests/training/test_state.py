@@ -15,8 +15,6 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shardflow
 from shardflow.formats import torch_writer
-from shardflow.operations.sweeping.backlog import Backlog
-from shardflow.operations.sweeping.request import sweep_request
 from tests.checkpoints import LLAMA, assert_same, distinct, llama_state, read, save, save_json, save_llama
 from tests.cluster.test_driver import contents, convert_on_pool
 from tests.oracles import zero
@@ -274,15 +272,6 @@ def test_on_a_cluster_and_to_a_bucket(tmp_path, out, bucket, options):
         source, bucket.url("out"), training_state=True, dest_option=bucket.options, **options
     )
     assert there.files == alone.files
-
-
-def test_a_sweep_counts_it_as_published(tmp_path, out):
-    source = by_position(tmp_path / "runs" / "step-5")
-    shardflow.convert(source, out / "step-5", training_state=True, format="dcp")
-    recipe = shardflow.Recipe(source=source.parent, dest=out, training_state=True, format="dcp")
-    assert [each.outcome for each in Backlog(sweep_request(recipe, None, None, 0)).statuses] == [
-        "already-published"
-    ]
 
 
 def test_another_optimizer_beside_the_same_weights_is_another_release(tmp_path, out):

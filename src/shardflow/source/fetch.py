@@ -34,7 +34,7 @@ from shardflow.source.sidecars import (
     sidecar_folder,
 )
 from shardflow.source.state_files import split_off_megatrons, split_off_state, with_state_files
-from shardflow.source.trainer_folders import MODEL_FOLDER, fsdp_folders, weights_folder
+from shardflow.source.trainer_folders import MODEL_FOLDER, around_fsdp_folder, fsdp_folders, weights_folder
 from shardflow.source.zero import read_zero
 from shardflow.source.zero_files import MODEL_FILE, UNIVERSAL_FOLDER, sort_files
 from shardflow.storage.folder import Folder, is_hidden
@@ -49,7 +49,8 @@ _UNMERGED = (
 
 
 def locate_source(recipe: Recipe) -> tuple[Folder, str | None]:
-    folder, target = locate(without_rank_folder(recipe.source), recipe.source_option)
+    url = around_fsdp_folder(recipe.source) if recipe.training_state else recipe.source
+    folder, target = locate(without_rank_folder(url), recipe.source_option)
     if target is None and (around := around_zero_step(recipe.source, folder)):
         return locate_folder(around[0], recipe.source_option), around[1]
     return folder, target

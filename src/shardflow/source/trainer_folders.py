@@ -17,6 +17,12 @@ def fsdp_folders(folder: Folder) -> list[str]:
     return sorted(filter(_FSDP_FOLDER.fullmatch, folder.children()))
 
 
+def around_fsdp_folder(url: str) -> str:
+    """The trainer's folder, which also holds the optimizer's DCP. Any other URL is left as it is."""
+    match = re.fullmatch(rf"(.*/)?{_FSDP_FOLDER.pattern}(/|/\.metadata)?", url, re.S)
+    return (match[1] or ".") if match else url
+
+
 def weights_folder(folder: Folder, state: list[Candidate]) -> str | None:
     """`state` is all that the folder itself holds. None leaves the choice to its files."""
     children = folder.children()

@@ -31,6 +31,7 @@ from shardflow.wording import Problem, some
 
 _NO_OPTIMIZER = "If DeepSpeed saved it in a folder beside the weights, name that folder."
 _NOT_ITS_OWN = "{} is taken only for the folder's whole model, saved as model.* or pytorch_model.*."
+_NO_MODEL = "Its optimizer is carried only with its table. Give the config.json with --model."
 _NO_PEAK = (
     "the source tells only its current learning rate ({}), and not the schedule's peak. Where the target "
     "needs a peak, that rate stands in for it, so set the real one"
@@ -81,7 +82,9 @@ def _read(source: Source, mapped: MappedSource) -> SavedState:
     layout = mapped.arrangement.layout
     if layout is MEGATRON and source.training.megatron:
         return read_megatrons(source.url, source.training, source.training.megatron, mapped)
-    if layout is MEGATRON or source.training.megatron or len(source.ranks) > 1:
+    if source.training.megatron:
+        raise RequestError(f"{source.url} is Megatron's, but is read as {layout.name}", advice=_NO_MODEL)
+    if layout is MEGATRON or len(source.ranks) > 1:
         advice = SAVE_AGAIN if layout is MEGATRON else ""
         raise RequestError(f"the training state of {layout.name}'s ranks is not read", advice=advice)
     beside = [name for name in source.unread if name.startswith("optimizer.")]

@@ -100,7 +100,10 @@ class Assessor:
         # DeepSpeed's files are recorded as seen from the folder of their run.
         step = posixpath.basename(self._trees.source.url_of(checkpoint.folder).rstrip("/"))
         files = {f"{step}/{name}": stat for name, stat in checkpoint.files.items()} | checkpoint.files
-        return not all(_unchanged(file, files.get(file.name)) for file in release.source.files)
+        now = [(file, files.get(file.name)) for file in release.source.files]
+        state = (file for each in release.inputs if each.role == "training state" for file in each.files)
+        now += [(file, self._trees.state_file(checkpoint, file.name)) for file in state]
+        return not all(_unchanged(file, stat) for file, stat in now)
 
     def _source_path(self, release: Manifest) -> str | None:
         root = self._trees.source.url_of("")

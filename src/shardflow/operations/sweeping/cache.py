@@ -18,6 +18,7 @@ from shardflow.errors import ShardflowError
 from shardflow.layouts import LAYOUTS, SETTINGS_FILES
 from shardflow.operations.sweeping.assessment import Assessment, Assessor
 from shardflow.operations.sweeping.finding import Checkpoint
+from shardflow.operations.sweeping.steps import position
 from shardflow.operations.sweeping.trees import Trees, named_files
 from shardflow.pipeline.fingerprint import shaping_options
 from shardflow.schema.manifest import manifest_names
@@ -59,6 +60,7 @@ class Cache:
         self._request = self._request_digest() if trees.dest.remote else None
         self._found, self._used = self._read() if self._request else Entries(), Entries()
         self._sidecars = functools.cache(self._sidecars_around)
+        self._state = functools.cache(lambda folder: _versions(trees.saved_below(folder)))
 
     def assess(self, folder: str, manifest: str, checkpoint: Checkpoint | None) -> Assessment:
         key = self._release_key(folder, manifest, checkpoint)
@@ -117,7 +119,8 @@ class Cache:
         if checkpoint is None:
             return _key(self._request, folder, manifest, release)
         newer = self._assessor.has_newer_sidecars(checkpoint, manifest)
-        source = _key(checkpoint.path, _versions(checkpoint.files), newer)
+        state = self._state(_step_folder(checkpoint)) if self._recipe.training_state else ""
+        source = _key(checkpoint.path, _versions(checkpoint.files), newer, state)
         return _key(self._request, folder, manifest, release, source)
 
     def _checkpoint_key(self, checkpoint: Checkpoint) -> str | None:
@@ -146,6 +149,12 @@ class Cache:
             return _versions(named_files(urls, self._recipe))
         except OSError:
             return None
+
+
+def _step_folder(checkpoint: Checkpoint) -> str:
+    """All of a step's training state lies below it."""
+    around = posixpath.dirname(checkpoint.folder)
+    return around if position(f"{around}/model").step is not None else checkpoint.folder
 
 
 def _sidecars_among(files: dict[str, Stat]) -> dict[str, Stat]:

@@ -22,13 +22,13 @@ from shardflow.source.candidates import (
 from shardflow.source.file_names import is_rank_name, is_state_file, numbered_siblings
 from shardflow.source.nesting import is_pointer, is_rank_file, is_rank_folder, is_release_folder
 from shardflow.source.sidecars import MODULES, is_sidecar
-from shardflow.source.zero_files import UNIVERSAL_FOLDER, is_zero_file
+from shardflow.source.zero_files import UNIVERSAL_FOLDER, are_zero_files, is_zero_file
 from shardflow.storage.folder import Stat, Tree
 from shardflow.tokenizer.archives import is_tokenizer
 from shardflow.wording import is_text
 
 _TEMPORARY = re.compile(r"(?i)[._]?te?mp|tmp[-_.].*|.*[-_.](tmp|temp|partial|unfinished)")
-_STATE_FOLDERS = ("trainer", "dataloader")
+_STATE_FOLDER = re.compile(r"trainer|dataloader|optimizer_[0-9]+")
 _UNIVERSAL = re.compile(rf"(?:(.*)/)?({UNIVERSAL_FOLDER}(?:/[^/]+)?)", re.S)
 _ALIAS = re.compile(r"(?i)(.*[-_])?(last|latest|best)([-_].*)?")
 
@@ -74,10 +74,16 @@ class SearchResult:
     """Why, for each path that looks like weights."""
 
 
-def find_checkpoints(tree: Tree, root_has_step: bool) -> SearchResult:
+def find_checkpoints(tree: Tree, root_has_step: bool, with_state: bool = False) -> SearchResult:
+    """`with_state` prefers DeepSpeed's folder to the weights that Trainer saved around it."""
     search, changed = SearchResult(problems=dict(tree.unreadable)), _changes_below(tree)
     folders = _with_rank_folders(tree)
     nested = _nested_releases(folders)
+    around_zero = {
+        posixpath.dirname(folder)
+        for folder, files in folders.items()
+        if with_state and are_zero_files(files) and _is_in_a_model(folder, folders)
+    }
     for folder, files in folders.items():
         try:
             found = nested.get(folder) or list(_ranks_together(one_form_each(candidates(files), _has_step)))
@@ -92,7 +98,9 @@ def find_checkpoints(tree: Tree, root_has_step: bool) -> SearchResult:
                 search.passed_over[path] = why
             elif _is_a_module(folder, folders):
                 search.passed_over[path] = "a module of the model around it, with which it is published"
-            elif candidate.kind == "zero" and _is_in_a_model(folder, folders):
+            elif with_state and candidate.label in TRANSFORMERS_ORDER and folder in around_zero:
+                search.passed_over[path] = "its training state lies in DeepSpeed's folder, which is published"
+            elif not with_state and candidate.kind == "zero" and _is_in_a_model(folder, folders):
                 search.passed_over[path] = "the training state of the model around it"
             elif twins[candidate.name] > 1:
                 search.problems[path] = (
@@ -175,7 +183,7 @@ def _why_not(folder: str, candidate: Candidate, beside_steps: bool) -> str:
         return "in a temporary folder"
     name = candidate.name
     is_state = is_state_file(name) or is_trainer_state(candidate.label)
-    if is_state or is_training_state(last) or (last in _STATE_FOLDERS and first < len(parts) - 1):
+    if is_state or is_training_state(last) or (_STATE_FOLDER.fullmatch(last) and first < len(parts) - 1):
         return "training state, by its name"
     if beside_steps and _ALIAS.fullmatch(name) and not _has_step(name):
         return "a name that moves from step to step"

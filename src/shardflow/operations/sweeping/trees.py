@@ -35,6 +35,14 @@ class Trees:
     def saved_below(self, folder: str) -> dict[str, Stat]:
         return _below(self.saved, self._source_folders, folder)
 
+    def state_file(self, checkpoint: Checkpoint, name: str) -> Stat | None:
+        """A manifest names it as seen from the checkpoint's folder, or from the trainer's around that."""
+        for start in (checkpoint.folder, posixpath.dirname(checkpoint.folder)):
+            folder, last = posixpath.split(posixpath.join(start, name))
+            if stat := self.saved.folders.get(folder, {}).get(last):
+                return stat
+        return None
+
     def published_below(self, folder: str) -> dict[str, Stat]:
         return _below(self.published, self._dest_folders, folder)
 
@@ -53,7 +61,8 @@ def list_trees(request: SweepRequest) -> Trees:
     dest = locate_writable(recipe.dest or "", recipe.dest_option)
     saved = _without_output(source, dest)
     root_has_step = position(f"{posixpath.basename(source.url)}/model").step is not None
-    return Trees(request, source, dest, saved, dest.tree(), find_checkpoints(saved, root_has_step))
+    search = find_checkpoints(saved, root_has_step, recipe.training_state)
+    return Trees(request, source, dest, saved, dest.tree(), search)
 
 
 def address_prefix(folder: Folder) -> str:
