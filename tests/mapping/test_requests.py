@@ -45,7 +45,7 @@ def test_every_problem_is_listed_once_with_the_legal_sizes(tmp_path, out):
         drop="none",
     )
     assert str(error).splitlines() == [
-        f"cannot shard {tmp_path}/model.pt across 3 ranks",
+        f"cannot shard {tmp_path}/model.pt across 3 ranks. This model shards across 1, 2 or 4 ranks.",
         "  --drop none matches no key",
         "  --keep-dtype nothing matches no key",
         "  model.layers.{0-1}.attention.wq.weight: 8 heads do not divide by 3",
@@ -56,7 +56,6 @@ def test_every_problem_is_listed_once_with_the_legal_sizes(tmp_path, out):
         "  model.layers.{0-1}.feed_forward.w2.weight: 80 columns do not divide by 3",
         "  model.layers.{0-1}.feed_forward.w3.weight: 80 rows do not divide by 3",
         "  model.layers.{0-1}.gate: cosmos has no rule for splitting it",
-        "This model shards across 1, 2 or 4 ranks.",
         "Cover such keys with --split GLOB:DIM, --replicate GLOB or --drop GLOB.",
         "--split cuts equal blocks. For a fused tensor, or to keep heads whole, write a layout file.",
     ]

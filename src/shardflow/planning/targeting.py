@@ -125,9 +125,8 @@ def resolve_target(
     unsplittable, advice = _split_problems(mapped, after, source.manifest is not None)
     objections = (*mapped.fit.objections, *map(Objection, impossible_options(mapped, layout, recipe)))
     if problems or unsplittable or (objections and purpose == "load"):
-        raise refusal(
-            f"cannot {action}", objections, [*problems, *unsplittable], [mapped.fit.advice, *advice]
-        )
+        headline = f"cannot {action}{_sizes_that_work(after)}"
+        raise refusal(headline, objections, [*problems, *unsplittable], [mapped.fit.advice, *advice])
 
     warnings = [
         *source.warnings,
@@ -216,6 +215,14 @@ def _arrange(
     return Arrangement(layout, form, rows, weights, fixed), spared
 
 
+def _sizes_that_work(after: Arrangement) -> str:
+    """A second sentence for a refusal's headline, where the size that was asked for is not among them."""
+    if not any(after.uneven(row, after.form.tp) for row in after.rows):
+        return ""
+    sizes = legal_tp(after)
+    return f". This model shards across {either(sizes)} rank{'s' if len(sizes) > 1 else ''}."
+
+
 def _split_problems(
     mapped: MappedSource, after: Arrangement, has_manifest: bool
 ) -> tuple[list[Problem], list[str]]:
@@ -225,9 +232,6 @@ def _split_problems(
     if after.form.ep > 1 and not (any(row.dealt for row in after.rows) or after.ep_groups > 1):
         reason = identity.obstacle or "Leave out --ep."
         return [f"{after.layout.name} has no expert-parallel plan for this model"], [reason]
-    if problems:
-        sizes = legal_tp(after)
-        advice.append(f"This model shards across {either(sizes)} rank{'s' if len(sizes) > 1 else ''}.")
     # No rule of the user's would help then, and the translation has said why.
     lacks_a_table = is_a_consumers(after.layout) and after.layout is not before.layout and not identity.model
     if identity.quantised and not (before.tp == after.tp == tp and before.form.pp == after.form.pp == 1):
