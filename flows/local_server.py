@@ -27,7 +27,7 @@ def local_server(port: int) -> Iterator[subprocess.Popen[bytes]]:
     address, log = f"http://{_HOST}:{port}", get_current_settings().home / "shardflow-server.log"
     settings = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false", **os.environ}
     settings["PREFECT_API_URL"] = f"{address}/api"
-    command = [sys.executable, *f"-m prefect server start --host {_HOST} --port {port} --ui".split()]
+    command = server_command(port)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as out:
         # In its own session, so that it outlives a Ctrl-C for long enough to record how the runs ended.
@@ -50,6 +50,11 @@ def local_server(port: int) -> Iterator[subprocess.Popen[bytes]]:
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def server_command(port: int) -> list[str]:
+    arguments = f"server start --host {_HOST} --port {port} --ui".split()
+    return [sys.executable, "-m", "shardflow.flows.server_process", *arguments]
 
 
 def _require_free(port: int) -> None:

@@ -1,5 +1,4 @@
 import secrets
-import sys
 
 import pytest
 
@@ -9,21 +8,22 @@ from tests.flows.server import Server
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """One for all tests. Flows that are called in this process go to it too."""
+    """One for all tests, started as `serve` starts its own. Flows called in this process go to it too."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
 
+    from shardflow.flows.local_server import server_command
+
     home, port = tmp_path_factory.mktemp("prefect"), free_port()
     server = Server(home, port)
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
     environment = server.environment | {
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5",
     }
     with (
-        serving(command, f"{server.api}/health", home / "log", environment),
+        serving(server_command(port), f"{server.api}/health", home / "log", environment),
         temporary_settings({PREFECT_API_URL: server.api, PREFECT_HOME: home}),
     ):
         yield server

@@ -53,14 +53,8 @@ class Server:
             yield process
 
     def call(self, method, path, **body):
-        """Under load, SQLite's locks make the server ask for another try."""
-        for _ in range(10):
-            reply = httpx.request(
-                method, f"{self.api}/{path}", json=body or None, trust_env=False, timeout=60
-            )
-            if reply.status_code != 503:
-                break
-            time.sleep(0.5)
+        """With no second try, like the UI."""
+        reply = httpx.request(method, f"{self.api}/{path}", json=body or None, trust_env=False, timeout=60)
         return reply.raise_for_status().json() if reply.content or reply.is_error else None
 
     def query(self, kind, **body):
