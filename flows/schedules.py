@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +22,7 @@ from shardflow.tasks.credentials import block_name
 from shardflow.wording import either, suggestion
 
 SLUG_PREFIX = "serve-"
-"""Marks the schedules that `serve` owns. Those made in the UI are left alone."""
+"""Marks the schedules that come from the command line."""
 
 _FLOWS: dict[str, tuple[Callable[..., Any], Callable[[Parameters, Blocks], object]]] = {
     "sweep": (sweep.fn, sweep_of),
@@ -33,35 +33,39 @@ _FIELDS = (*_KINDS, "timezone", "slug", "parameters")
 
 
 @dataclass(frozen=True)
-class SchedulePlan:
-    schedules: dict[str, list[DeploymentScheduleCreate]]
-    defaults: dict[str, dict[str, Any]]
-    """By flow: what a run that is started by hand begins with."""
+class FlowPlan:
+    """What the command line says of one flow."""
+
+    schedules: list[DeploymentScheduleCreate] = field(default_factory=list)
+    named: dict[str, Any] = field(default_factory=dict)
+    """The parameters of -p, which win over those saved in the UI."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """Those that all its schedules have. They fill in the form where nothing is saved."""
 
 
 def plan_schedules(
     file: str | None, whens: dict[str, str | None], flags: Sequence[str], timezone: str | None
-) -> SchedulePlan:
-    """`whens` holds each flow's flag, and `flags` are FLOW.NAME=VALUE."""
+) -> dict[str, FlowPlan]:
+    """By flow. `whens` holds each flow's flag, and `flags` are FLOW.NAME=VALUE."""
     entries = _read(file) if file else {}
     given = _flag_parameters(flags)
     for flow, when in whens.items():
         if when is not None:
             kind = "interval" if parse_seconds(when) is not None else "rrule" if "FREQ=" in when else "cron"
             entries.setdefault(flow, []).append({kind: when})
-    schedules: dict[str, list[DeploymentScheduleCreate]] = {}
-    defaults = {}
+    plans = {}
     for flow in _FLOWS:
-        schedules[flow] = [
+        schedules = [
             _schedule(flow, number, {"timezone": timezone} | entry, given[flow])
             for number, entry in enumerate(entries.get(flow, []), 1)
         ]
-        if len({schedule.slug for schedule in schedules[flow]}) < len(schedules[flow]):
+        if len({schedule.slug for schedule in schedules}) < len(schedules):
             raise RequestError(f"two schedules of {flow} have the same slug")
-        defaults[flow] = _shared_parameters(schedules[flow]) if schedules[flow] else _typed(flow, given[flow])
-        if given[flow] and not schedules[flow]:
-            _check(flow, defaults[flow], otherwise=".")  # the form will ask for what is still needed
-    return SchedulePlan(schedules, defaults)
+        named = _typed(flow, given[flow])
+        if named and not schedules:
+            _check(flow, named)
+        plans[flow] = FlowPlan(schedules, named, _shared_parameters(schedules) if schedules else {})
+    return plans
 
 
 def _shared_parameters(schedules: list[DeploymentScheduleCreate]) -> dict[str, Any]:
@@ -149,9 +153,9 @@ def _typed(flow: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return typed
 
 
-def _check(flow: str, parameters: dict[str, Any], otherwise: str | None = None) -> None:
-    """Blocks may be made later, so only their names are looked at."""
+def _check(flow: str, parameters: dict[str, Any]) -> None:
+    """Blocks may be made later, so only their names are looked at. A missing path may be saved in the UI."""
     function, check = _FLOWS[flow]
     signature = inspect.signature(function).parameters
-    defaults = {name: otherwise if p.default is p.empty else p.default for name, p in signature.items()}
-    check(defaults | parameters, lambda field, name: dict.fromkeys(block_name(field, name)))
+    defaults = {name: "." if p.default is p.empty else p.default for name, p in signature.items()}
+    check(defaults | parameters, lambda parameter, name: dict.fromkeys(block_name(parameter, name)))

@@ -16,12 +16,13 @@ ROOTS = ["sweep.source=/a", "sweep.dest=/b"]
 
 def test_the_example_file_with_a_flag_on_top():
     example = Path(__file__).parents[2] / "deployments" / "schedules.yaml"
-    plan = plan_schedules(str(example), {}, ["sweep.tp=8", "sweep.drop=a*", "sweep.min-age=5m"], None)
-    (sweep,), (audit,) = plan.schedules["sweep"], plan.schedules["audit"]
+    plans = plan_schedules(str(example), {}, ["sweep.tp=8", "sweep.drop=a*", "sweep.min-age=5m"], None)
+    (sweep,), (audit,) = plans["sweep"].schedules, plans["audit"].schedules
     assert sweep.schedule.interval == timedelta(minutes=10)
     assert [sweep.parameters[name] for name in ("tp", "latest", "drop", "min_age")] == [8, 2, ["a*"], 300]
     assert (audit.schedule.cron, audit.schedule.timezone) == ("0 3 * * 0", "Europe/Berlin")
-    assert plan.defaults == {"sweep": sweep.parameters, "audit": audit.parameters}
+    assert (plans["sweep"].shared, plans["audit"].shared) == (sweep.parameters, audit.parameters)
+    assert plans["sweep"].named == {"tp": 8, "drop": ["a*"], "min_age": 300}
 
 
 def test_one_schedules_parameters_do_not_leak_into_anothers(tmp_path):
@@ -29,15 +30,14 @@ def test_one_schedules_parameters_do_not_leak_into_anothers(tmp_path):
         "sweep:\n- {rrule: FREQ=DAILY, parameters: {source: /a, dest: /b, tp: 4, overwrite: yes}}\n"
         "- {interval: 60, parameters: {source: /a, dest: /c}}\n"
     )
-    plan = plan_schedules(str(tmp_path / "s.yaml"), {}, [], None)
-    assert plan.schedules["sweep"][0].parameters["overwrite"] is True
-    assert plan.defaults["sweep"] == {"source": "/a"}
+    plan = plan_schedules(str(tmp_path / "s.yaml"), {}, [], None)["sweep"]
+    assert plan.schedules[0].parameters["overwrite"] is True
+    assert plan.shared == {"source": "/a"}
 
 
 @pytest.mark.parametrize(
     ("when", "flags", "message"),
     [
-        ("10m", [], "source: required"),
         ("often", ROOTS, "cron: Invalid cron string"),
         ("0s", ROOTS, "interval: expected seconds"),
         ("10m", [*ROOTS, "sweep.lastest=2"], "did you mean latest?"),

@@ -37,5 +37,5 @@ def serve(
         from shardflow.flows import serving
         from shardflow.flows.schedules import plan_schedules
 
-        plan = plan_schedules(schedules, {"sweep": sweep, "audit": audit}, param or (), timezone)
-        serving.serve(port, plan, limit, lambda text: print(text, flush=True))
+        plans = plan_schedules(schedules, {"sweep": sweep, "audit": audit}, param or (), timezone)
+        serving.serve(port, plans, limit, lambda text: print(text, flush=True))
