@@ -45,6 +45,11 @@ class Publication:
         self._committing: str | None = None
         self.placed: set[str] = set()
         """The files that the last commit or recovery gave their final names."""
+        self.discarded: Sequence[str] = ()
+        """The staged files that were given up, and are gone."""
+        self.has_journal = False
+        """Whether work is left in the destination, for the next run to finish or clear."""
+        self.has_lease = True
 
     def stage(self, names: Sequence[str], read_back: bool = False) -> WritableFolder:
         """A hidden place of this run's own, which goes again unless it is committed. With `read_back`, it
@@ -118,8 +123,14 @@ class Publication:
     def abandon(self) -> None:
         if self._undo is not None:
             self._clear(self._undo)
+            self.discarded = self._undo.names
+
+    def release_lease(self) -> None:
+        self.lease.release()
+        self.has_lease = False
 
     def _record(self, journal: Journal) -> Journal:
+        self.has_journal = True
         self.lease.check()
         self._dest.put(journal.file, journal.to_bytes())
         return journal
@@ -178,11 +189,6 @@ class Publication:
         self._undo = None  # from here on the work is finished by someone, never undone
         try:
             self._finish(journal)
-        except KeyboardInterrupt:  # half a release is worse than a wait; a second interrupt does stop
-            with contextlib.suppress(OSError):
-                if ours := read_journal(self._dest, journal.file):
-                    self._finish(ours)
-            raise
         except _LostFileError as error:
             error.add_note("The release has no manifest. Make it again with --overwrite.")
             raise
@@ -190,6 +196,14 @@ class Publication:
             error.add_note(
                 "The files are verified, but not all in place. The same command again finishes the job."
             )
+            raise
+        except Exception:
+            raise
+        except BaseException:  # Ctrl-C, or a cancelled flow run
+            # Half a release is worse than a wait. A second interrupt does stop.
+            with contextlib.suppress(OSError):
+                if ours := read_journal(self._dest, journal.file):
+                    self._finish(ours)
             raise
 
     def _deliver(self, journal: Journal) -> None:
@@ -263,6 +277,7 @@ class Publication:
         if journal.state == "writing":
             self._dest.remove(journal.probe)
         self._dest.remove(journal.file)
+        self.has_journal = False
 
 
 def _require_sizes(folder: Folder, journal: Journal, names: Collection[str]) -> None:
@@ -300,6 +315,6 @@ def publishing(
         yield publication
     finally:
         # A failure here must not hide the run's own; the journal lets the next run clean up.
-        for clean_up in (publication.abandon, lease.release):
+        for clean_up in (publication.abandon, publication.release_lease):
             with contextlib.suppress(OSError, StoppedError), within(CLEAN_UP_SECONDS):
                 clean_up()

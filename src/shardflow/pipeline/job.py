@@ -64,6 +64,8 @@ class Job(contextlib.ExitStack):
         self.recipe, self.progress, self.cluster = recipe, progress or Silent(), cluster
         self.aliases: Aliases = {}
         self.seconds: dict[str, float] = {}
+        self.publication: Publication | None = None
+        """Once it has taken the lease. After the job, this tells what was cleaned up."""
 
     @property
     def own_share(self) -> Recipe:

@@ -70,7 +70,7 @@ def shard(job: Job, source: Source, mapped: MappedSource) -> Staged:
             copied = (*planned.plan.companions, *planned.plan.carried)
             protected = source.addresses | {each.file.address for each in copied}
             lease = publishing(planned.dest, waiting, protected, planned.elsewhere, recipe.memory, report)
-            publication = attempt.enter_context(lease)
+            publication = job.publication = attempt.enter_context(lease)
             changes = destination.survey(planned.dest.files())
             if changes.published:
                 recovered = planned.plan.manifest in publication.placed
