@@ -236,7 +236,7 @@ class Recipe(BaseModel):
     dtype: _DType | None = _output(None, "Data type", "NAME", _LOAD, default_text="unchanged")
     """Cast floating-point tensors to bfloat16, float16, float32 or float64."""
     keep_dtype: _Globs = _output((), "Keep data type", "GLOB", _LOAD)
-    """Spare the keys that match a glob from the cast."""
+    """Keys that keep their data type when the others are cast or quantised."""
     require_finite: bool = _output(
         False, "Require finite weights", "", _CONVERT, shapes_output=False, negation="allow-non-finite"
     )
@@ -264,7 +264,7 @@ class Recipe(BaseModel):
     replicas: _Replicas = _source("exact", "Differing copies", "exact|first|mean", _LOAD | {"merge"})
     """If copies differ between source ranks: exact refuses, first takes rank 0's, mean averages."""
     max_file_size: _Size = _output(5_000_000_000, "Largest file", "SIZE", _CONVERT, default_text="5GB")
-    """One-rank safetensors, or a rank for vLLM or SGLang, with more tensor data is written in parts."""
+    """A file with more tensor data is written in parts. For safetensors on one rank, vLLM and SGLang."""
     device: _Device = _running("auto", "Device", "auto|cpu|cuda[:N]", _COMPUTING)
     """Where slicing, permuting, casting and comparing run. auto takes CUDA where there is one."""
     memory: _Memory = _running(512 << 20, "Memory", "SIZE", _COMPUTING | {"audit"}, default_text="512MiB")
@@ -276,32 +276,34 @@ class Recipe(BaseModel):
     dest_option: _Options = _storage({}, "Destination options", "KEY=VALUE", _TWO_SIDED)
     """For the release's fsspec driver."""
     overwrite: bool = _output(False, "Overwrite", "", _PUBLISHING, shapes_output=False)
-    """Replace another release or file at the same names."""
+    """Replace a release or files that already have these names in the destination."""
     dry_run: bool = _running(False, "Dry run", "", _PUBLISHING)
-    """Show the files, their exact sizes, the passes and each key's rule. Read no weight, write nothing."""
+    """Only show the plan: the files, their exact sizes, the passes and each key's rule. No weight is read,
+    and nothing is written."""
     companion: _Urls = _output((), "Companions", "URL", _CONVERT, secret=True)
     """Publish a tokenizer folder, or any file, with the weights."""
     dp_shard: _Shards = _mesh(1, "FSDP shards", "N", _CONVERT)
-    """FSDP shards. Above 1, DCP is written. -1 takes what is left of the world."""
+    """How many FSDP shards to write. Above 1, the format is DCP. -1 takes the ranks that the world size
+    leaves over."""
     dp_replicate: _Ranks = _mesh(1, "Data-parallel replicas", "N", _CONVERT)
-    """Data-parallel replicas of a DCP."""
+    """How many data-parallel replicas the training job has. Only for DCP."""
     cp: _Ranks = _mesh(1, "Context-parallel ranks", "N", _CONVERT)
-    """Context-parallel ranks of a DCP. FSDP shards over these too."""
+    """How many context-parallel ranks the training job has. FSDP shards over these too. Only for DCP."""
     world_size: _World | None = _mesh(
         None, "World size", "N", _CONVERT, shapes_output=False, default_text="the product of the degrees"
     )
-    """All ranks of a DCP's mesh."""
+    """How many ranks the training job has in all. Only for DCP."""
     pp: _Ranks = _output(1, "Pipeline stages", "N", _LOAD)
-    """Pipeline stages, for vllm, sglang, torchtitan and megatron."""
+    """How many pipeline stages to divide the layers among. For vllm, sglang, torchtitan and megatron."""
     cluster: _Cluster | None = _running(None, "Ray cluster", "ADDRESS|local", _CONVERT)
     """Spread the work over a Ray cluster, such as ray://head:10001 or local. It runs as a Prefect flow."""
     verify: _VerifyMode = _running("auto", "Confirm the stored bytes", "auto|readback", _CONVERT)
     """readback reads every staged file back. auto confirms each window as it is written, where it can."""
     ep: _Ranks = _output(1, "Expert-parallel ranks", "N", _LOAD)
-    """Give each rank some whole experts. In transformers, vllm and sglang the ranks are those of --tp, so
-    the two must be equal. In megatron they multiply them."""
+    """How many ranks share out the experts, each taking whole ones. In transformers, vllm and sglang it must
+    equal the tensor-parallel ranks. In megatron it multiplies them."""
     dequantize: bool = _values(False, "Dequantize", "", _LOAD)
-    """Turn quantised weights into plain ones, of --dtype or else of the config's dtype."""
+    """Turn quantised weights into plain ones, of the data type that you ask for, or else of the config's."""
     average_with: _Urls = _values((), "Average with", "URL", _LOAD | {"verify"}, secret=True)
     """Average the source with another checkpoint of the same model, in any format, layout and mesh."""
     average_weights: _Weights = _values((), "Weights of the average", "W,W,...", _LOAD, default_text="equal")
