@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from prefect import flow
-
 from shardflow.errors import VerificationError
 from shardflow.flows import form
+from shardflow.flows.definition import service_flow
 from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import audit_of, short_name
 from shardflow.schema.results import Audit
@@ -15,7 +14,7 @@ from shardflow.tasks.reports import audit_report
 from shardflow.tasks.running import Handle
 
 
-@flow(name="audit", flow_run_name=lambda: f"audit {short_name('prefix')}", **form.FLOW_SETTINGS)
+@service_flow("audit", lambda: f"audit {short_name('prefix')}")
 @ending_in_a_state
 @form.with_options(
     form.required_url("prefix", "Prefix", "Every release below this folder is checked."),
@@ -23,7 +22,8 @@ from shardflow.tasks.running import Handle
 )
 def audit(parameters: dict[str, Any]) -> Audit:
     """Check every release below a prefix against its manifest. Fails if a file is missing or rotten."""
-    result = operations.audit(Handle(audit_of(parameters)), FlowProgress()).record
+    with FlowProgress() as progress:
+        result = operations.audit(Handle(audit_of(parameters)), progress).record
     report = audit_report(result)
     if faults := [f"{each.manifest}: {fault}" for each in result.releases for fault in each.problems]:
         advice = "To repair a release, run its conversion again with overwrite."

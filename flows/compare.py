@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from prefect import flow
-
 from shardflow.errors import VerificationError
 from shardflow.flows import form
+from shardflow.flows.definition import service_flow
 from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import fields_of, short_name
 from shardflow.schema.results import Comparison
@@ -16,7 +15,7 @@ from shardflow.tasks.reports import comparison_report
 from shardflow.tasks.running import Handle
 
 
-@flow(name="compare", flow_run_name=lambda: f"{short_name('a')} vs {short_name('b')}", **form.FLOW_SETTINGS)
+@service_flow("compare", lambda: f"{short_name('a')} vs {short_name('b')}")
 @ending_in_a_state
 @form.with_options(
     form.required_url("a", "Checkpoint A", "In any format, layout and mesh."),
@@ -30,7 +29,8 @@ def compare(parameters: dict[str, Any]) -> Comparison:
     """Compare two checkpoints: keys, dtypes, shapes and bytes. The run fails if they differ."""
     options = fields_of(parameters)
     a, b, atol, rtol = (options.pop(name, None) for name in ("a", "b", "atol", "rtol"))
-    result = operations.compare(a, b, atol, rtol, Handle(options), FlowProgress()).record
+    with FlowProgress() as progress:
+        result = operations.compare(a, b, atol, rtol, Handle(options), progress).record
     report = comparison_report(result)
     if not result.equal:
         raise Failure(VerificationError(report.title, advice=comparison_details(result)), report)

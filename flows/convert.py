@@ -7,12 +7,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import get_run_logger
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from shardflow.errors import ShardflowError, StorageError
 from shardflow.flows import form
+from shardflow.flows.definition import service_flow
 from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import URLS, recipe_of, short_name
 from shardflow.operations.sweeping.recency import recency
@@ -26,7 +28,8 @@ from shardflow.storage.urls import public_url
 from shardflow.tasks.cluster import RayPool
 from shardflow.tasks.events import announce
 from shardflow.tasks.progress import FlowProgress
-from shardflow.tasks.reports import conversion_report, failure_report
+from shardflow.tasks.reports import cancellation_report, conversion_report, failure_report
+from shardflow.tasks.running import CancelledError
 from shardflow.tasks.stages import fetch, publish, remap, shard, verify
 from shardflow.wording import count, printable
 
@@ -61,13 +64,13 @@ def _current_caller() -> Caller:
 
 def _run_name() -> str:
     file, layout, tp = (flow_run.parameters.get(name) for name in ("layout_file", "layout", "tp"))
-    layout = layout_name(str(file or layout or ""))
+    layout = layout_name(str(file or "").strip() or str(layout or ""))
     return printable(
         f"{short_name('source')} → {'' if layout in (None, '', 'auto') else f'{layout} '}tp {tp or 1}"
     )
 
 
-@flow(name="convert", flow_run_name=_run_name, **form.FLOW_SETTINGS)
+@service_flow("convert", _run_name)
 @ending_in_a_state
 @form.with_options(
     form.required_url("source", "Source", "The checkpoint: a file, a folder or any rank's file."),
@@ -82,9 +85,11 @@ def convert(parameters: dict[str, Any]) -> Conversion:
     pool = RayPool(recipe.cluster, recipe.device, progress.note) if recipe.cluster else None
     job = Job(recipe, progress, pool.start if pool else None)
     try:
-        with pool or contextlib.nullcontext(), job:
+        with progress, pool or contextlib.nullcontext(), job:
             staged = shard(job, remap(job, fetch(job)))
             result = publish(job, verify(job, staged)).record
+    except (CancelledError, TerminationSignal) as stop:
+        raise Failure(stop, cancellation_report(job.publication, job.seconds)) from None
     except ShardflowError as error:
         raise Failure(error, failure_report(error, job.seconds)) from None
     # An earlier attempt may have died between its commit and its event.

@@ -2,28 +2,38 @@
 
 import contextlib
 import functools
-import logging
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from shardflow.errors import ShardflowError
+from shardflow.flows.form import flag_labels
+from shardflow.tasks.form_words import in_form_words, keep_as_written, naming_fields
 from shardflow.tasks.markdown import Report
 from shardflow.tasks.progress import SERVER_TROUBLE
 from shardflow.tasks.reports import failure_report
-from shardflow.tasks.running import state_of
+from shardflow.tasks.run_log import tidy_the_log
+from shardflow.tasks.running import CancelledError, state_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NOTHING_TO_CLEAN = (
+    "The run had no unfinished files of its own. Each conversion of a sweep reports what it cleaned up."
+)
+
 
 def _attach(report: Report) -> None:
     with contextlib.suppress(*SERVER_TROUBLE):
-        create_markdown_artifact(report.text, key=f"{flow_run.flow_name}-report", description=report.title)
+        text = in_form_words(report.text)
+        create_markdown_artifact(text, key=f"{flow_run.flow_name}-report", description=report.title)
 
 
 def completed(result: R, report: Report, remark: str = "") -> R:
@@ -33,15 +43,33 @@ def completed(result: R, report: Report, remark: str = "") -> R:
 
 
 class Failure(Exception):
-    """An error, with a report that says more than the error does."""
+    """An error, or Prefect's signal to stop, with a report that says more than that does."""
 
-    def __init__(self, error: ShardflowError, report: Report) -> None:
+    def __init__(self, error: ShardflowError | TerminationSignal, report: Report) -> None:
         self.error, self.report = error, report
 
 
-def _is_not_our_error(record: logging.LogRecord) -> bool:
-    """A deployment's process raises a failed run's error once more as it exits, and logs it as unexpected."""
-    return not (record.exc_info and isinstance(record.exc_info[1], ShardflowError))
+@contextlib.contextmanager
+def _speaking_to_the_forms_user() -> Iterator[None]:
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow is not None
+    tidy_the_log()
+    with naming_fields(flag_labels(context.flow.parameters.properties)):
+        keep_as_written(flow_run.parameters.values())
+        yield
+
+
+def _end_early(cause: ShardflowError | TerminationSignal, report: Report) -> State[Any]:
+    if isinstance(cause, TerminationSignal):
+        _attach(report)
+        raise cause  # only Prefect knows whether it sent the signal, and so which state is right
+    state = state_of(cause)
+    if state.is_failed():
+        get_run_logger().error("%s", cause)
+    if not state.is_completed():
+        _attach(report)
+    return state
 
 
 def ending_in_a_state(body: Callable[P, R]) -> Callable[P, R]:
@@ -49,17 +77,15 @@ def ending_in_a_state(body: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(body)
     def run(*arguments: P.args, **keywords: P.kwargs) -> R:
-        try:
-            return body(*arguments, **keywords)
-        except Failure as failure:
-            cause, report = failure.error, failure.report
-        except ShardflowError as error:
-            cause, report = error, failure_report(error, {})
-        logging.getLogger("prefect.flow_runs").addFilter(_is_not_our_error)
-        state = state_of(cause)
-        if state.is_failed():
-            get_run_logger().error("%s", cause)
-            _attach(report)
-        return cast(R, state)
+        with _speaking_to_the_forms_user():
+            try:
+                return body(*arguments, **keywords)
+            except Failure as failure:
+                cause, report = failure.error, failure.report
+            except (CancelledError, TerminationSignal) as stop:
+                cause, report = stop, Report("Cancelled", {"": _NOTHING_TO_CLEAN})
+            except ShardflowError as error:
+                cause, report = error, failure_report(error, {})
+            return cast(R, _end_early(cause, report))
 
     return run

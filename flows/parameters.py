@@ -11,7 +11,7 @@ from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 from shardflow.errors import RequestError
-from shardflow.flows.form import STORAGE_OPTIONS, TEXT_OPTIONS, UNSET
+from shardflow.flows.form import BLOCKS, STORAGE_OPTIONS, TEXT_OPTIONS, UNSET
 from shardflow.operations.sweeping.request import SweepRequest, sweep_request
 from shardflow.schema.recipe import OPTIONS, Recipe
 from shardflow.storage.urls import public_url, scheme
@@ -26,22 +26,13 @@ _LAYOUT_FILES = {"layout_file": "layout", "source_layout_file": "source_layout"}
 _URL_OPTIONS = [name for name, option in OPTIONS.items() if option.secret and name not in STORAGE_OPTIONS]
 URLS = ("source", "dest", "a", "b", "prefix", *_LAYOUT_FILES, *_URL_OPTIONS)
 _TEXTS = (*URLS, *TEXT_OPTIONS, "glob")
-_BLOCKS = {
-    "source_credentials": "source_option",
-    "dest_credentials": "dest_option",
-    "a_credentials": "source_option",
-    "b_credentials": "dest_option",
-    "credentials": "source_option",
-}
+_LISTS = [name for name, option in OPTIONS.items() if option.repeats]
 
 
 def fields_of(parameters: Parameters, blocks: Blocks = storage_options) -> dict[str, Any]:
     """Without what was left empty, and with each block's options in place of its name."""
-    fields = {
-        name: _text(value) if name in _TEXTS else value
-        for name, value in parameters.items()
-        if value not in (None, "", UNSET.get(name))
-    }
+    tidied = {name: _tidied(name, value) for name, value in parameters.items()}
+    fields = {name: value for name, value in tidied.items() if value not in (None, "", [], UNSET.get(name))}
     if exposed := [name for name in URLS if _holds_secret(fields.get(name))]:
         raise RequestError(
             "Prefect stores parameters in clear, so a URL among them must hold no password or query",
@@ -55,16 +46,26 @@ def fields_of(parameters: Parameters, blocks: Blocks = storage_options) -> dict[
             raise RequestError("the request is not valid", [f"{file}: leave {layout} at auto to use it"])
         fields |= {layout: fields.pop(file)} if file in fields else {}
     return {
-        _BLOCKS.get(name, name): blocks(name, value) if name in _BLOCKS else value
+        BLOCKS.get(name, name): blocks(name, value) if name in BLOCKS else value
         for name, value in fields.items()
     }
 
 
-def _text(value: object) -> object:
-    """`-p name=100` arrives as a number, and text pasted into the form often ends in a line break."""
-    if isinstance(value, list | tuple):
-        return list(map(_text, value))
-    return str(value).strip("\r\n") if type(value) in (int, str) else value
+def _tidied(name: str, value: object) -> object:
+    """Pasted text often has white space around it. `-p name=100` arrives as a number."""
+    if name in _LISTS and isinstance(value, str | list | tuple):
+        rows = [value] if isinstance(value, str) else value
+        return [entry for row in rows for entry in _entries(row)]
+    if name in _TEXTS and type(value) is int:
+        return str(value)
+    return value.strip() if isinstance(value, str) else value
+
+
+def _entries(row: object) -> list[object]:
+    """One for each line. The form sends a row that was never touched as None."""
+    if type(row) in (str, int):
+        return [line.strip() for line in str(row).splitlines() if line.strip()]
+    return [] if row is None else [row]
 
 
 def _holds_secret(url: object) -> bool:
@@ -97,13 +98,11 @@ def sweep_of(parameters: Parameters, blocks: Blocks = storage_options) -> SweepR
 
 def audit_of(parameters: Parameters, blocks: Blocks = storage_options) -> Recipe:
     fields = fields_of(parameters, blocks)
-    if "prefix" not in fields:
-        raise RequestError("the request is not valid", ["prefix: required"])
-    return Recipe(source=fields.pop("prefix"), **fields)
+    return Recipe(source=fields.pop("prefix", None), **fields)
 
 
 def short_name(parameter: str) -> str:
     """The end of a URL among the current run's parameters, to name the run by."""
-    url = public_url(str(flow_run.parameters.get(parameter) or "nothing")).rstrip("/")
+    url = public_url(str(flow_run.parameters.get(parameter) or "").strip() or "nothing").rstrip("/")
     folder, name = posixpath.split(url.rpartition("://")[2])
     return printable(posixpath.join(posixpath.basename(folder), name))[-60:]

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import get_run_logger
 
 from shardflow.errors import CorruptError, NonFiniteError, RequestError
 from shardflow.flows import form
 from shardflow.flows.convert import Caller, called_by, convert
+from shardflow.flows.definition import service_flow
 from shardflow.flows.ending import Failure, completed, ending_in_a_state
 from shardflow.flows.parameters import short_name, sweep_of
 from shardflow.operations.sweeping.backlog import Backlog
@@ -25,7 +26,7 @@ _LATEST = "Consider only so many of each training run's newest checkpoints. Empt
 _MIN_AGE = "Seconds for which a checkpoint must not have changed."
 
 
-@flow(name="sweep", flow_run_name=lambda: f"sweep {short_name('source')}", **form.FLOW_SETTINGS)
+@service_flow("sweep", lambda: f"sweep {short_name('source')}")
 @ending_in_a_state
 @form.with_options(
     form.required_url("source", "Source", "The folder below which trainers save checkpoints."),
@@ -33,7 +34,7 @@ _MIN_AGE = "Seconds for which a checkpoint must not have changed."
     form.field("latest", "Latest", _LATEST, form.COUNT),
     form.field("glob", "Glob", "Consider only paths that match, such as step-*000."),
     form.field("min_age", "Minimum age", _MIN_AGE, form.NUMBER, 120),
-    form.option_field("require_finite").replace(default=True),
+    form.option_field("require_finite", default=True),
     *form.CONVERSION_FIELDS,
 )
 def sweep(parameters: dict[str, Any]) -> Sweep:

@@ -6,12 +6,15 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from uuid import UUID
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import TaskRun
 from prefect.context import TaskRunContext
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from prefect.states import Failed
+from prefect.states import Cancelled, Failed
+from prefect.utilities.engine import emit_task_run_state_change_event
 
 from shardflow.cluster.pool import WorkItem
 from shardflow.errors import RequestError, ShardflowError, StorageError, is_transient
@@ -148,6 +151,8 @@ class RayPool(contextlib.ExitStack):
                 ray.cancel(unwanted, force=True)
             if pending:
                 ray.wait(list(pending), num_returns=len(pending), timeout=10)
+            for _, future in pending.values():
+                _record_as_cancelled(name, future.task_run_id)
 
     def _diagnose_stall(self, waiting: Sequence[_Options]) -> None:
         """Ray keeps a task that no node can run, in case one joins."""
@@ -169,6 +174,13 @@ class RayPool(contextlib.ExitStack):
             context.model_copy(update={"parameters": {}}),  # they would travel too, and hold open files
         ):
             return self._runner.submit(_run_item.with_options(name=name), {"item": Handle(item)})
+
+
+def _record_as_cancelled(name: str, identity: UUID) -> None:
+    """A killed worker cannot say so itself. This is an event, like the worker's own, because the server
+    orders those by their time, and may not have heard of the task yet."""
+    run = TaskRun(id=identity, name=name, task_key=_run_item.task_key, dynamic_key=str(identity))
+    emit_task_run_state_change_event(run, None, Cancelled(message="the run no longer needs it"))
 
 
 def _result(future: Any) -> Any:

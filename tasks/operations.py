@@ -8,13 +8,17 @@ from shardflow.operations.sweeping.request import SweepRequest
 from shardflow.progress import Progress
 from shardflow.schema.recipe import Recipe
 from shardflow.schema.results import Audit, Comparison
+from shardflow.tasks.form_words import keep_as_written
 from shardflow.tasks.running import Handle, as_task
 
 
 @as_task
 def find(request: Handle[SweepRequest]) -> Backlog:
     """List both trees, and tell the finished checkpoints that are not yet published."""
-    return Backlog(request.record)
+    backlog = Backlog(request.record)
+    search = backlog.search
+    keep_as_written([*(each.path for each in search.checkpoints), *search.problems, *search.passed_over])
+    return backlog
 
 
 @as_task
@@ -24,10 +28,14 @@ def compare(
     """Read both checkpoints side by side."""
     from shardflow.operations.comparing.findings import compare_sources
 
-    return Handle(compare_sources(a, b, atol, rtol, options.record, progress))
+    result = compare_sources(a, b, atol, rtol, options.record, progress)
+    keep_as_written([*result.only_in_a, *result.only_in_b, *(each.key for each in result.mismatches)])
+    return Handle(result)
 
 
 @as_task
 def audit(request: Handle[Recipe], progress: Progress) -> Handle[Audit]:
     """Check the size and checksum of every file that a manifest lists."""
-    return Handle(audit_releases(request.record, progress))
+    result = audit_releases(request.record, progress)
+    keep_as_written([*result.unlisted, *(each.manifest for each in result.releases)])
+    return Handle(result)

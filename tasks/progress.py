@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from typing import Self
 from uuid import UUID
 
 import httpx
@@ -38,6 +39,17 @@ class FlowProgress:
         self._stage, self._done = "", 0
         self._started = self._shown = time.monotonic()
         self._artifacts: dict[str, UUID] = {}
+        self._percents: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """A bar must not go on promising a speed and a time left."""
+        for stage, percent in self._percents.items():
+            if error and percent < 100:
+                with contextlib.suppress(*SERVER_TROUBLE):
+                    self._show(stage, percent, f"{stage}: stopped at {percent:.0f}%")
 
     def advance(self, stage: str, done: int, total: int) -> None:
         self._display.advance(stage, done, total)
@@ -61,6 +73,7 @@ class FlowProgress:
         self._display.note(event)
 
     def _show(self, stage: str, percent: float, text: str) -> None:
+        self._percents[stage] = percent
         if stage in self._artifacts:
             self._client.update_artifact(
                 self._artifacts[stage], ArtifactUpdate(data=percent, description=text)

@@ -9,12 +9,12 @@ from shardflow.schema.manifest import KeyRecord
 from shardflow.schema.results import Audit, Comparison, Conversion, Outcome, Sweep, Swept
 from shardflow.schema.summaries import (
     comparison_headline,
-    error_lines,
     findings_text,
     mismatch_text,
     release_form,
     source_form,
 )
+from shardflow.storage.publication import Publication
 from shardflow.tasks.markdown import Report, block, code, table
 from shardflow.tasks.split_picture import split_picture
 from shardflow.wording import collapse, count, one_line, size_text
@@ -77,19 +77,26 @@ def _conversion_headline(result: Conversion) -> str:
     return f"{verb[result.status]} {release_form(result)}"
 
 
-def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
+def _claims(result: Conversion) -> str:
+    """What "verified" means. Each claim has evidence of its own, and none implies another."""
     earlier = "" if result.status == "published" else " (when it was published)"
+    unknown = "not checked: nothing was written" if result.status == "planned" else "not recorded"
+    config, values, store = result.config_check, result.verification, result.store_check
+    claims = {
+        "The source is the model that its config describes": config and code(str(config)),
+        "Every output value follows from the source": values and findings_text(values) + earlier,
+        "The store holds what was verified": store and code(store.detail) + earlier,
+    }
+    return table(["Claim", "Finding"], [[claim, finding or unknown] for claim, finding in claims.items()])
+
+
+def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
     facts = {
         "Source": f"{code(result.source.url)} ({source_form(result.source)})",
         "Averaged with": ", ".join(code(each.url) for each in result.inputs if each.role == "averaged"),
         "Adapters": ", ".join(code(each.url) for each in result.inputs if each.role == "adapter"),
         "Release": code(result.dest),
         "Model": code(result.model.describe()) if result.model else "",
-        "Config": code(str(result.config_check)) if result.config_check else "",
-        "Verified": findings_text(result.verification) + earlier
-        if result.verification
-        else "nothing was written",
-        "Stored": code(result.store_check.detail) if result.store_check else "",
         "Device": result.device or "",
     }
     shards = result.mesh.dp_shard * result.mesh.cp
@@ -99,13 +106,17 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
         [code(file.name), file.role, f"{file.size:,}", code(file.checksum) if file.checksum else ""]
         for file in result.files
     ]
+    errors = result.verification.quantisation_error if result.verification else {}
     sections = {
         "": _facts(facts),
+        "What was checked": _claims(result),
         "Warnings": _bullets(result.warnings),
         "Tensors on the ranks": f"{note}\n\n{block(split_picture(arrangement, result.tp))}",
         "Files": table(["Name", "Role", "Bytes", "Checksum"], files),
         "Not cast": _column("Key", collapse(result.spared.items())),
-        "Quantisation error": _column("Worst first", error_lines(result.verification)),
+        "Quantisation error": _column(
+            "Worst first", (f"{error:.2%}  {key}" for key, error in errors.items())
+        ),
         "Keys": _keys(result.key_map),
         "Stage times": _times(result.seconds),
         "Loading it": _bullets(result.usage.splitlines()),
@@ -114,7 +125,40 @@ def conversion_report(result: Conversion, arrangement: Arrangement) -> Report:
 
 
 def failure_report(error: ShardflowError, seconds: dict[str, float]) -> Report:
-    return Report("Failed", {"": block(str(error).splitlines()), "Stages that finished": _times(seconds)})
+    """In lines of code that wrap. A block would be cut off at the window's edge."""
+    lines = [
+        f"- {code(line.strip())}" if line.startswith(" ") else code(line) for line in str(error).splitlines()
+    ]
+    return Report("Failed", {"": "\n\n".join(lines), "Stages that finished": _times(seconds)})
+
+
+def cancellation_report(publication: Publication | None, seconds: dict[str, float]) -> Report:
+    discarded = publication.discarded if publication else ()
+    sections = {
+        "": "\n".join(f"- {line}" for line in _aftermath(publication)),
+        "Cleaned up": _column("Removed from staging, as far as it was written", discarded),
+        "Stages that finished": _times(seconds),
+    }
+    return Report("Cancelled", sections)
+
+
+def _aftermath(publication: Publication | None) -> list[str]:
+    if publication is None:
+        return ["Nothing had been written, so there was nothing to clean up."]
+    lines = []
+    if publication.placed and not publication.discarded:
+        lines.append(
+            "A verified release was being given its final names. That was finished, so it is published."
+        )
+    elif not publication.has_journal:
+        lines.append("Nothing was published.")
+    if publication.has_journal:
+        lines.append(
+            "The clean-up did not finish. The next run to this destination finishes or clears what is left."
+        )
+    if publication.has_lease:
+        return [*lines, "The destination's lease could not be given up. The next run takes it over."]
+    return [*lines, "The destination's lease was given up."]
 
 
 def comparison_report(result: Comparison) -> Report:

@@ -7,9 +7,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled, Completed, Failed
 
 from shardflow.errors import ShardflowError, is_transient
+from shardflow.tasks.form_words import in_form_words
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +30,8 @@ class Handle(Generic[R]):
 class CancelledError(ShardflowError):
     """Someone cancelled a run that has no process of its own for Prefect to stop."""
 
+    exit_code = 130  # as after Ctrl-C
+
 
 class BusyError(ShardflowError):
     """A living run holds the destination, and this one need not wait for it."""
@@ -35,9 +39,10 @@ class BusyError(ShardflowError):
 
 def state_of(error: ShardflowError) -> State[Any]:
     """Our message is the state's own, with no traceback in the log. A caller in Python gets the error."""
+    message = in_form_words(str(error))
     if isinstance(error, BusyError):
-        return Completed(name="Skipped", message=str(error), data=error)
-    return (Cancelled if isinstance(error, CancelledError) else Failed)(message=str(error), data=error)
+        return Completed(name="Skipped", message=message, data=error)
+    return (Cancelled if isinstance(error, CancelledError) else Failed)(message=message, data=error)
 
 
 def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
@@ -53,6 +58,8 @@ def as_task(work: Callable[P, R]) -> Callable[P, R]:
             return work(*arguments, **keywords)
         except ShardflowError as error:
             return state_of(error)
+        except TerminationSignal as stop:  # Prefect would call the task crashed. `call` raises it again
+            return Cancelled(message="the run was told to stop", data=stop)
 
     definition: Any = task(
         retries=len(RETRY_DELAYS),

@@ -1,14 +1,16 @@
 """A drawing of how the tensors lie on the ranks: one shape for each way of splitting, with its keys."""
 
-import itertools
+import textwrap
 from collections import defaultdict
 
 from shardflow.mapping.keymap import Arrangement
-from shardflow.wording import collapse
+from shardflow.wording import collapse, printable
 
 _DRAWN_RANKS = 4
 _KEYS = 12
 _WIDTH = 4 * _DRAWN_RANKS + 3
+COLUMNS = 64
+"""The UI does not wrap a block of code, and shows so much of one in a window that is 1280 pixels wide."""
 
 
 def split_picture(arrangement: Arrangement, tp: int) -> list[str]:
@@ -23,12 +25,9 @@ def split_picture(arrangement: Arrangement, tp: int) -> list[str]:
     ):
         names = collapse(keys)
         names = names if len(names) <= _KEYS + 1 else [*names[:_KEYS], f"and {len(names) - _KEYS:,} more"]
-        drawing = _drawing(split, tp)
-        lines.append(_caption(split, parts, tp))
-        lines += [
-            f"{left:<{_WIDTH + 2}}  {right}".rstrip()
-            for left, right in itertools.zip_longest(drawing, names, fillvalue="")
-        ]
+        lines += [_caption(split, parts, tp), *_drawing(split, tp)]
+        for name in names:
+            lines += textwrap.wrap(printable(name), COLUMNS, subsequent_indent="    ", break_on_hyphens=False)
         lines.append("")
     return lines[:-1]
 

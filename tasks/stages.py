@@ -5,13 +5,16 @@ from shardflow.pipeline import stages
 from shardflow.pipeline.job import Job, Staged, Verified
 from shardflow.schema.results import Conversion
 from shardflow.source.fetch import Source
+from shardflow.tasks.form_words import keep_as_written
 from shardflow.tasks.running import Handle, as_task
 
 
 @as_task
 def fetch(job: Job) -> Handle[Source]:
     """Find the checkpoint's files, pin their versions and read their headers."""
-    return Handle(stages.fetch(job))
+    source = stages.fetch(job)
+    keep_as_written([source.url, *(file.name for file in source.files), *source.ranks[0]])
+    return Handle(source)
 
 
 @as_task

@@ -11,12 +11,16 @@ from tests.compatibility.surface import surface
 
 
 def choices_apart(things):
-    """Each choice of a form's field as an entry of its own, so that a new one is an addition."""
+    """Each choice of a form's field as an entry of its own, so that a new one is an addition.
+
+    No program can tell where the form shows a field, nor a default of null from none. The order and the
+    defaults that programs rely on are those of the flow's parameters."""
     for aspects in things.values():
         for position, entry in enumerate(aspects.get("form", ())):
             name, _, facts = entry.partition(" ")
             facts = json.loads(facts)
             aspects.setdefault("choices", []).extend(f"{name} = {each}" for each in facts.pop("enum", ()))
+            facts = {fact: value for fact, value in facts.items() if fact != "position" and value is not None}
             aspects["form"][position] = f"{name} {json.dumps(facts)}"
     return things
 

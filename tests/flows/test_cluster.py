@@ -89,6 +89,31 @@ def test_two_nodes_write_one_machines_bytes_though_a_worker_is_killed(
     assert bucket.server.secret not in jobs
 
 
+def test_a_cancelled_run_ends_its_tasks_on_the_cluster(server, cluster, bucket, tmp_path, monkeypatch):
+    source = save_cosmos(tmp_path / "model.pt", dim=256, head_dim=32, ffn_hidden_size=1024)
+    for link in cluster.links:
+        monkeypatch.setattr(link, "rate", 5e4)
+
+    def writers(run):
+        return [task for task in server.of("task_runs", run) if task["name"].startswith("write")]
+
+    with ThreadPoolExecutor() as pool:
+        flag = f"--cluster={cluster.address}"
+        command = pool.submit(server.convert, source, bucket.url("out"), flag, code=130)
+        (run,) = eventually(
+            lambda: [
+                r["id"] for r in server.query("flow_runs") if r["parameters"].get("source") == str(source)
+            ]
+        )
+        eventually(lambda: any(task["state_type"] == "RUNNING" for task in writers(run)))
+        server.cancel(run)
+        assert "the run was cancelled" in command.result().stderr
+    assert server.ended(run)["state_type"] == "CANCELLED"
+    eventually(lambda: {task["state"]["message"] for task in writers(run)} == {"the run no longer needs it"})
+    assert {task["state_type"] for task in writers(run)} == {"CANCELLED"}
+    assert (bucket.contents("out"), bucket.open_uploads()) == ({}, [])
+
+
 def test_a_store_that_the_workers_do_not_share_is_refused(server, cluster, cosmos, tmp_path):
     (tmp_path / "other").mkdir()
     with buckets.s3_server(tmp_path / "other") as other, pytest.MonkeyPatch.context() as patch:

@@ -1,12 +1,16 @@
 """The convert flow, called from the command line and from Python, on a real Prefect server."""
 
+import contextvars
 import inspect
 import itertools
 import json
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prefect.blocks.core import Block
+from prefect.exceptions import TerminationSignal
 from pydantic import SecretStr
 
 import shardflow
@@ -36,11 +40,18 @@ def test_five_tasks_publish_and_a_second_run_rewrites_nothing(server, cosmos, ou
 
 def test_the_report_names_the_further_inputs_and_the_worst_errors(server, llama, tmp_path, out):
     other = save_llama(tmp_path / "other")
-    convert(str(llama), str(out), average_with=[str(other)], average_weights=[3, 1], quantize="fp8-channel")
+    result = convert(
+        str(llama), str(out), average_with=[str(other)], average_weights=[3, 1], quantize="fp8-channel"
+    )
     report = server.report(server.newest()["id"])
     assert f"**Averaged with:** ` {other} `" in report
     assert "averaged with 1 other checkpoint" in report
     assert "_proj.weight" in report.partition("Quantisation error")[2].partition("#")[0]
+    config, values, store = report.partition("What was checked")[2].strip().splitlines()[2:5]
+    assert config.startswith("| The source is the model that its config describes | ` fits: ")
+    assert values.startswith("| Every output value follows from the source | ")
+    assert "equal to the source averaged" in values
+    assert store == f"| The store holds what was verified | ` {result.store_check.detail} ` |"
 
 
 def test_a_bad_request_fails_once_with_our_message(server, cosmos, out):
@@ -109,6 +120,23 @@ def test_a_block_of_prefect_aws_is_read_without_that_package(server, bucket, cos
     assert_same(read(out / result.files[0].name), synthetic.state_dict(COSMOS))
 
 
+def test_a_block_for_minio_is_read_too(server, bucket, cosmos):
+    class MinIOCredentials(Block):
+        _block_type_name = "MinIO Credentials"
+        minio_root_user: str
+        minio_root_password: SecretStr
+        aws_client_parameters: dict
+
+    MinIOCredentials(
+        minio_root_user=bucket.server.key,
+        minio_root_password=bucket.server.secret,
+        aws_client_parameters={"endpoint_url": bucket.server.endpoint},
+    ).save("store")
+    convert(str(cosmos), bucket.url("out"), dest_credentials=" minio-credentials/store ")
+    checked = shardflow.verify(bucket.url("out"), against=cosmos, dest_option=bucket.options)
+    assert checked.comparison.tensors == 25
+
+
 def test_a_flow_without_a_process_of_its_own_heeds_cancel(server, bucket, proxy, block, cosmos):
     def stall(request):
         if request.kind == "part" and "_mp_" in request.key:
@@ -121,6 +149,26 @@ def test_a_flow_without_a_process_of_its_own_heeds_cancel(server, bucket, proxy,
         convert(str(cosmos), bucket.url("out"), tp=2, dest_credentials=block(proxy.options))
     assert eventually(lambda: server.newest()["state_type"] == "CANCELLED")
     assert bucket.contents("out") == {}
+    assert "Nothing was published" in server.report(server.newest()["id"])
+
+
+def test_a_cancel_among_the_final_renames_leaves_a_whole_release(server, cosmos, out, monkeypatch):
+    honest, stops = os.replace, [TerminationSignal(signal.SIGTERM)]
+
+    def replace(old, new):
+        if str(new).endswith("_mp_1.pt") and stops:
+            raise stops.pop()
+        honest(old, new)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr("prefect._internal.control_listener._intent", "cancel")  # as a runner tells it
+    with (
+        ThreadPoolExecutor() as thread,
+        pytest.raises(TerminationSignal),
+    ):  # it has no signal handlers to keep
+        thread.submit(contextvars.copy_context().run, convert, str(cosmos), str(out), 2).result()
+    assert shardflow.verify(out, against=cosmos).comparison.tensors == 25
+    assert "so it is published" in server.report(server.newest()["id"])
 
 
 def test_a_urls_query_never_becomes_a_parameter(server, out):

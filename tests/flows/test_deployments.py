@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -31,9 +32,30 @@ def test_four_deployments_with_no_schedule_and_a_form_that_explains_itself(serve
         for field, shown in schema["properties"].items():
             assert shown["title"][0].isupper()
             assert shown["description"].endswith(".")
-            assert "default" in shown or field in schema["required"]
+            assert "--" not in shown["description"], field
+            assert ("On by default" in shown["description"]) == (shown.get("default") is True)
             assert shown.get("default") in shown.get("enum", [shown.get("default")])
             assert "anyOf" not in shown
+
+
+def test_every_submission_becomes_a_run_while_the_runner_polls(served):
+    deployment = served.call("GET", "deployments/name/audit/scheduled")["id"]
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+
+    def submit(_):
+        return served.call("POST", f"deployments/{deployment}/create_flow_run", state=later)["id"]
+
+    with ThreadPoolExecutor(5) as pool:
+        runs = set(pool.map(submit, range(25)))
+    assert len(runs) == 25
+    for run in runs:
+        served.call("DELETE", f"flow_runs/{run}")
+
+
+def test_a_form_with_no_paths_fails_with_one_line(served):
+    run = served.ended(served.start("convert/on-demand", dest=" "))
+    assert run["state_type"] == "FAILED"
+    assert run["state"]["message"] == "Source and Destination must be filled in"
 
 
 def test_deployment_run_publishes_and_leaves_a_graph_a_report_and_an_event(served, cosmos, out):
@@ -52,22 +74,25 @@ def test_deployment_run_publishes_and_leaves_a_graph_a_report_and_an_event(serve
     report = served.report(run["id"])
     for file in shardflow.verify(out).files:
         assert f"` {file.name} ` | {file.role} | {file.size:,} | ` {file.checksum} `" in report
-    for fact in (str(cosmos), "dropped: --drop", "Split by columns", "byte for byte", "| fetch | remap |"):
+    for fact in (str(cosmos), 'dropped: "Drop"', "Split by columns", "byte for byte", "| fetch | remap |"):
         assert fact in report
     (event,) = eventually(lambda: served.releases(out))
     assert (event["manifest"], event["tp"]) == (str(out / "100.shardflow.json"), 2)
 
 
 def test_a_bad_request_fails_once_with_our_message_as_its_state(served, cosmos, out):
-    run = served.watch("convert/on-demand", code=1, source=cosmos, dest=out, tp=3)
-    with pytest.raises(shardflow.RequestError) as refusal:
-        shardflow.convert(cosmos, out, tp=3)
-    assert (run["state_type"], run["state"]["message"], run["run_count"]) == ("FAILED", str(refusal.value), 1)
+    source = shutil.move(cosmos, cosmos.with_name("made with --tp 2.pt"))
+    run = served.watch("convert/on-demand", code=1, source=source, dest=out, tp=3, drop="none")
+    assert (run["state_type"], run["run_count"]) == ("FAILED", 1)
+    assert run["state"]["message"].splitlines()[:2] == [
+        f"cannot shard {source} across 3 ranks. This model shards across 1, 2 or 4 ranks.",
+        '  "Drop" none matches no key',
+    ]
     assert served.tasks(run["id"], 3)[-1] == ("shard", "FAILED", 1)
     assert "8 heads do not divide by 3" in served.report(run["id"])
-    assert "Traceback" not in eventually(
-        lambda: "Finished in state Failed" in (logs := served.logs(run["id"])) and logs
-    )
+    logs = eventually(lambda: (logs := served.logs(run["id"])).count("in state Failed") == 2 and logs)
+    assert (logs.count("cannot shard"), logs.count(run["state"]["message"])) == (1, 1)
+    assert "Traceback" not in logs
 
 
 def test_bucket_to_bucket_with_a_block_and_then_an_audit_and_a_comparison(served, bucket, block, cosmos):
@@ -110,6 +135,11 @@ def test_progress_is_live_and_cancel_cleans_up(served, bucket, proxy, block, cos
     assert json.loads(
         bucket.client.get_object(Bucket=bucket.name, Key="out/.shardflow.lease")["Body"].read()
     ) == {"holder": None}
+    for fact in ("## Cancelled", "Nothing was published", "lease was given up", "` model_model_mp_1.pt `"):
+        assert fact in served.report(run)
+    assert re.fullmatch(r"shard: stopped at \d+%", served.artifacts(run, "progress")[0]["description"])
+    assert served.tasks(run, 3)[-1] == ("shard", "CANCELLED", 1)
+    assert "crash" not in served.logs(run).lower()
 
 
 def test_retry_after_a_crashed_worker_finishes_the_job(served, bucket, proxy, block, cosmos, out):
@@ -152,21 +182,34 @@ def test_the_form_starts_a_run_whose_report_shows_keys_as_text(served, tmp_path,
     ]
     source = save_llama(tmp_path / "my *model*", llama_state() | {key: distinct(key, (2,)) for key in odd})
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
         page.route("**/*", lambda r: r.continue_() if r.request.url.startswith(served.ui) else r.abort())
         page.set_default_timeout(30_000)
         deployment = served.call("GET", "deployments/name/convert/on-demand")
         page.goto(f"{served.ui}/v2/deployments/deployment/{deployment['id']}/run")
-        page.get_by_label("Source", exact=True).fill(f"{source}\n")
-        page.get_by_label("Destination", exact=True).fill(str(out))
+        page.get_by_label("Run Name").fill("tiny-llama")
+        page.get_by_label("Source", exact=True).fill(f" {source} \n")
+        page.get_by_label("Destination", exact=True).fill(f" {out}")
+        labels = [label.removesuffix(" (Optional)") for label in page.locator("form label").all_inner_texts()]
+        assert labels[1:7] == [
+            "Source",
+            "Destination",
+            "Tensor-parallel ranks",
+            "Layout",
+            "Data type",
+            "Model",
+        ]
+        page.get_by_role("switch", name="Enforce Parameter Schema").click()
         page.get_by_text("keep", exact=True).click()
         page.get_by_role("option", name="bfloat16").click()
         # The route above lets requests through only while Playwright itself is waiting.
         with page.expect_response("**/create_flow_run") as submitted:
             page.get_by_role("button", name="Submit").click()
         assert submitted.value.ok, submitted.value.text()
-        (run,) = [r for r in served.query("flow_runs") if r["parameters"].get("dest") == str(out)]
-        assert served.ended(run["id"])["state_type"] == "COMPLETED"
+        assert submitted.value.request.post_data_json["enforce_parameter_schema"] is True
+        run = served.ended(submitted.value.json()["id"])
+        assert (run["state_type"], run["name"]) == ("COMPLETED", "tiny-llama")
         assert str(read(out / "model.safetensors")["lm_head.weight"].dtype) == "torch.bfloat16"
 
         page.goto(f"{served.ui}/v2/runs/flow-run/{run['id']}")
@@ -181,3 +224,5 @@ def test_the_form_starts_a_run_whose_report_shows_keys_as_text(served, tmp_path,
         shown = eventually(page.locator("td code, li code").all_inner_texts, 30)
         assert {*odd[:2], "d\\\\x7ce www.example.invalid", f"{source}/model.safetensors"} <= set(shown)
         assert page.locator("img[src=x], a[href*='example.invalid']").count() == 0
+        picture = page.locator("pre").filter(has_text="Whole, on one rank")
+        assert picture.evaluate("shown => shown.scrollWidth - shown.clientWidth") == 0

@@ -22,8 +22,12 @@ def test_cancelling_a_sweep_and_ctrl_c_leave_nothing_behind(server, bucket, prox
         assert (bucket.listed(), proxy.open_uploads()) == (["out/step-2/.shardflow.lease"], [])
         (subflow,) = server.subflows(run)
         assert server.ended(subflow["id"])["state_type"] == "CANCELLED"
+        assert "## Cancelled" in server.report(run)
+        assert "Nothing was published" in server.report(subflow["id"])
         run = stalled_sweep()
     assert process.returncode == 0
     assert (bucket.listed(), proxy.open_uploads()) == (["out/step-2/.shardflow.lease"], [])
     assert server.ended(run)["state_type"] == "CANCELLED"
+    assert "## Cancelled" in server.report(run)
+    assert server.call("GET", "deployments/name/sweep/scheduled")["paused"] is True
     assert "KeyboardInterrupt" not in (server.home / "serve.log").read_text()
