@@ -25,9 +25,7 @@ from shardflow.tasks.running import CancelledError, state_of
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NOTHING_TO_CLEAN = (
-    "The run had no unfinished files of its own. Each conversion of a sweep reports what it cleaned up."
-)
+_STOPPED = "The run was stopped. In a sweep, each conversion's own report says what it cleaned up."
 
 
 def _attach(report: Report) -> None:
@@ -83,7 +81,7 @@ def ending_in_a_state(body: Callable[P, R]) -> Callable[P, R]:
             except Failure as failure:
                 cause, report = failure.error, failure.report
             except (CancelledError, TerminationSignal) as stop:
-                cause, report = stop, Report("Cancelled", {"": _NOTHING_TO_CLEAN})
+                cause, report = stop, Report("Cancelled", {"": _STOPPED})
             except ShardflowError as error:
                 cause, report = error, failure_report(error, {})
             return cast(R, _end_early(cause, report))
