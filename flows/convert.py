@@ -27,6 +27,7 @@ from shardflow.source.layout_files import layout_name
 from shardflow.storage.urls import public_url
 from shardflow.tasks.cluster import RayPool
 from shardflow.tasks.events import announce
+from shardflow.tasks.form_words import keep_as_written
 from shardflow.tasks.progress import FlowProgress
 from shardflow.tasks.reports import cancellation_report, conversion_report, failure_report
 from shardflow.tasks.running import CancelledError
@@ -92,6 +93,7 @@ def convert(parameters: dict[str, Any]) -> Conversion:
         raise Failure(stop, cancellation_report(job.publication, job.seconds)) from None
     except ShardflowError as error:
         raise Failure(error, failure_report(error, job.seconds)) from None
+    keep_as_written(result.usage.splitlines())  # another program may have flags of the same names
     # An earlier attempt may have died between its commit and its event.
     repeated = result.status == "already-published" and (staged.record.recovered or flow_run.run_count > 1)
     if result.status == "published" or repeated:

@@ -54,7 +54,8 @@ _RELEASED_ORDER = """
 _FORM_ORDER = """
     source dest a b prefix tp layout dtype model latest keep dry_run overwrite atol rtol glob min_age
     source_credentials dest_credentials a_credentials b_credentials credentials
-    format name require_finite companion pp ep training_state layout_option layout_file max_file_size
+    format name require_finite companion pp ep layout_option layout_file max_file_size
+    training_state global_batch_size min_lr
     adapter quantize dequantize keep_dtype average_with average_weights
     source_layout source_layout_file source_tp replicas select drop rename split replicate default_remap
     dp_shard dp_replicate cp world_size device memory cluster staging verify

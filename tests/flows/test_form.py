@@ -11,6 +11,7 @@ from shardflow.flows.parameters import recipe_of
 from shardflow.flows.sweep import sweep
 from shardflow.tasks.form_words import in_form_words, keep_as_written, naming_fields
 from tests.checkpoints import save_cosmos
+from tests.training.test_state import run, saved_run
 
 PATHS = {"source": "/a", "dest": "/b"}
 
@@ -72,6 +73,14 @@ def test_a_sweep_leaves_the_paths_that_it_finds_as_they_are(server, tmp_path, ou
         assert '"Drop" none matches no key' in text
         assert "a --tp 2/model.pt" in text
         assert "Tensor-parallel" not in text
+
+
+def test_a_consumers_command_keeps_the_flags_that_we_have_too(server, tmp_path, out):
+    source, options = saved_run(tmp_path / "run", run()), {"global_batch_size": 8, "min_lr": 0.01}
+    state = convert(
+        str(source), str(out), layout="megatron", training_state=True, **options, return_state=True
+    )
+    assert " --min-lr 0.01 " in server.report(state.state_details.flow_run_id)
 
 
 def test_prefects_random_names_are_told_from_typed_ones():
