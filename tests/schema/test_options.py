@@ -19,7 +19,7 @@ from tests.schema.options_page import PAGE, options_page
 
 ROOT = Path(__file__).parents[2]
 NEW_OPTION = '''
-    trial: _Ranks = _output(1, "Trial ranks", "N", _LOAD)
+    trial: values.Ranks = _output(1, "Trial ranks", "N", _LOAD)
     """How many ranks take part."""
 '''
 SIGHTINGS = """

@@ -17,7 +17,8 @@ from shardflow.index.key_names import (
     matches,
     without_wrappers,
 )
-from shardflow.schema.recipe import Recipe, parse_rename
+from shardflow.schema.recipe import Recipe
+from shardflow.schema.values import parse_rename
 from shardflow.wording import suggestion
 
 

@@ -14,7 +14,7 @@ from shardflow.layouts.layout import Layout
 from shardflow.layouts.table import Constant, Form, Row
 from shardflow.mapping.formulas import Formula
 from shardflow.models.model import Axis
-from shardflow.schema.recipe import Replicas
+from shardflow.schema.values import Replicas
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from shardflow.mapping.identity import Identity
 from shardflow.mapping.keymap import extra_row
 from shardflow.mapping.rows import Entry
 from shardflow.models.model import Axis, axis_of
-from shardflow.schema.recipe import Recipe, parse_split
+from shardflow.schema.recipe import Recipe
+from shardflow.schema.values import parse_split
 from shardflow.wording import Problem, some
 
 

@@ -3,7 +3,8 @@
 import functools
 
 from shardflow.index.key_names import YIELDING
-from shardflow.schema.recipe import Recipe, parse_rename
+from shardflow.schema.recipe import Recipe
+from shardflow.schema.values import parse_rename
 from shardflow.source.fetched import Source
 
 

@@ -18,8 +18,8 @@ from shardflow.schema.manifest import (
     Mesh,
     StoreCheck,
 )
-from shardflow.schema.recipe import Replicas
 from shardflow.schema.results import Conversion, Streaming
+from shardflow.schema.values import Replicas
 from shardflow.source.record import all_inputs, source_record
 from shardflow.storage.checksum import checksum_text, crc32
 from shardflow.wording import count, some

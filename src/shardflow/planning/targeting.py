@@ -31,7 +31,8 @@ from shardflow.planning.quantised_output import with_quantised_matrices
 from shardflow.planning.sidecar_files import consumer_files
 from shardflow.planning.translation import translate, without_unneeded
 from shardflow.schema.manifest import ConfigCheck, KeyRecord
-from shardflow.schema.recipe import MAX_TP, Recipe, parse_split
+from shardflow.schema.recipe import Recipe
+from shardflow.schema.values import MAX_TP, parse_split
 from shardflow.source.fetched import Source
 from shardflow.source.sidecars import Description
 from shardflow.training.carrying import with_training_state

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from shardflow.schema.recipe import FormatName, QuantizeName, Replicas, VerifyMode
+from shardflow.schema.values import FormatName, QuantizeName, Replicas, VerifyMode
 
 if TYPE_CHECKING:
     import torch

@@ -1,193 +1,22 @@
-"""The validated request: the same for the command line, Python and Prefect.
-
---help is made from it, so what is slow to import waits until a value is checked.
-"""
+"""The validated request: the same for the command line, Python and Prefect."""
 
 import contextlib
-import os
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationError,
 )
 
 from shardflow.errors import RequestError
 from shardflow.parallel_dims import ParallelDims
+from shardflow.schema import values
 from shardflow.schema.options import Option, declared_options, option
-from shardflow.storage.urls import public_url
-from shardflow.wording import either, suggestion
-
-MIN_MEMORY = 4 << 10
-MAX_TP = 4096
-MAX_WORLD = 1 << 16
-_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-
-
-def _path_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _not_a_switch(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _any_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _size(value: object) -> int:
-    try:
-        if isinstance(value, bool) or not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?)?b?", str(value), re.I):
-            raise ValueError
-        return int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)i$", "iB", str(value))))
-    except ValueError:
-        raise ValueError(f"expected a size such as 512MiB or 5GB, found {value!r}") from None
-
-
-def _enough_memory(size: int) -> int:
-    if size < MIN_MEMORY:
-        raise ValueError(f"{size} bytes is too little; give a unit, as in 512MiB")
-    return size
-
-
-def _several(value: object) -> object:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def _numbers(value: object) -> object:
-    """A list, or text with commas, or a list of such texts."""
-    entries = value if isinstance(value, list | tuple) else [value]
-    return [
-        number for entry in entries for number in (entry.split(",") if isinstance(entry, str) else [entry])
-    ]
-
-
-def _pairs(value: object) -> object:
-    """KEY=VALUE strings as a dict. The value may be a secret, so errors do not quote it."""
-    value = _several(value)
-    if not isinstance(value, list | tuple):
-        return value
-    if not all(isinstance(item, str) and "=" in item[1:] for item in value):
-        raise ValueError("expected KEY=VALUE")
-    return dict(item.split("=", 1) for item in value)
-
-
-def _variants(value: object) -> object:
-    pairs = _pairs(value)
-    return (
-        {_any_case(key): _any_case(each) for key, each in pairs.items()} if isinstance(pairs, dict) else pairs
-    )
-
-
-def _layout(name: str) -> str:
-    from shardflow.layouts import LAYOUTS
-    from shardflow.layouts.declaration import SUFFIXES
-
-    if name.lower() in LAYOUTS:
-        return name.lower()
-    if not (shown := public_url(name)).lower().endswith(SUFFIXES):
-        choices = either([*LAYOUTS, "a .yaml or .json file"])
-        raise ValueError(f"expected {choices}, found {shown!r}{suggestion(shown, LAYOUTS)}")
-    return name
-
-
-def _dtype(value: object) -> object:
-    name = str(value).lower().removeprefix("torch.")
-    return _DTYPE_ALIASES.get(name, name)
-
-
-def _device(value: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device := str(value).lower()):
-        raise ValueError(f"expected auto, cpu, cuda or cuda:N, found {value!r}")
-    return device
-
-
-def _cluster(address: str) -> str:
-    if address.lower() in ("local", "auto"):
-        return address.lower()
-    if not re.fullmatch(r"(ray://)?([\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", address) or (
-        int(address.rpartition(":")[2]) > 65535
-    ):
-        raise ValueError("expected local, auto, HOST:PORT or ray://HOST:PORT")
-    return address
-
-
-def _name(name: str) -> str:
-    from shardflow.layouts import RANK_PATTERNS
-    from shardflow.layouts.names import PART
-    from shardflow.storage.folder import is_plain_name
-
-    if not is_plain_name(name) or name.startswith(".") or not name.isprintable() or len(name.encode()) > 200:
-        raise ValueError(f"{name!r} cannot be the stem of a file name")
-    if any(pattern.fullmatch(f"{name}.pt") for pattern in RANK_PATTERNS) or PART.fullmatch(f"{name}.bin"):
-        raise ValueError(f"a file called {name!r} would be taken for a rank or a part of another")
-    return name
-
-
-def parse_rename(rule: str) -> tuple[re.Pattern[str], str]:
-    """The last `=` divides, because a look-ahead has one of its own."""
-    pattern, divider, new = rule.rpartition("=")
-    try:
-        if not divider or not pattern or not new.isprintable():
-            raise ValueError(f"expected REGEX=NEW, found {rule!r}")
-        compiled = re.compile(pattern)
-        compiled.sub(new, "")
-    except (re.error, IndexError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{rule!r} is not a valid REGEX=NEW: {error}") from None
-    return compiled, new
-
-
-def parse_split(rule: str) -> tuple[str, int]:
-    if not (match := re.fullmatch(r"(.+):(-?[0-9]{1,2})", rule)):
-        raise ValueError(f"expected GLOB:DIM, found {rule!r}")
-    return match[1], int(match[2])
-
-
-_Samples = Annotated[int, Field(ge=1, lt=1 << 31), BeforeValidator(_not_a_switch)]
-_Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-_Text = Annotated[str, Field(min_length=1)]
-_Url = Annotated[_Text, BeforeValidator(_path_text)]
-_Urls = Annotated[tuple[_Url, ...], BeforeValidator(_several)]
-_Ranks = Annotated[int, Field(ge=1, le=MAX_TP), BeforeValidator(_not_a_switch)]
-_Shards = Annotated[int, Field(ge=-1, le=MAX_WORLD), BeforeValidator(_not_a_switch)]
-_World = Annotated[int, Field(ge=1, le=MAX_WORLD), BeforeValidator(_not_a_switch)]
-_Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
-_Memory = Annotated[_Size, AfterValidator(_enough_memory)]
-_Layout = Annotated[str, BeforeValidator(_path_text), AfterValidator(_layout)]
-_Name = Annotated[str, AfterValidator(_name)]
-_DType = Annotated[Literal["bfloat16", "float16", "float32", "float64"], BeforeValidator(_dtype)]
-_Device = Annotated[str, BeforeValidator(_device)]
-_Cluster = Annotated[str, AfterValidator(_cluster)]
-_Globs = Annotated[tuple[_Text, ...], BeforeValidator(_several)]
-_Options = Annotated[dict[str, Any], BeforeValidator(_pairs)]
-_Variants = Annotated[dict[str, str], BeforeValidator(_variants)]
-_Rename = Annotated[str, AfterValidator(lambda rule: parse_rename(rule) and rule)]
-_Renames = Annotated[tuple[_Rename, ...], BeforeValidator(_several)]
-_Split = Annotated[str, AfterValidator(lambda rule: parse_split(rule) and rule)]
-_Splits = Annotated[tuple[_Split, ...], BeforeValidator(_several)]
-
-FormatName = Literal["torch", "safetensors", "dcp", "deepspeed"]
-Replicas = Literal["exact", "first", "mean"]
-_Format = Annotated[FormatName, BeforeValidator(_any_case)]
-_Replicas = Annotated[Replicas, BeforeValidator(_any_case)]
-VerifyMode = Literal["auto", "readback"]
-QuantizeName = Literal["fp8-block", "fp8-channel"]
-_Quantize = Annotated[QuantizeName, BeforeValidator(_any_case)]
-_Weight = Annotated[float, Field(ge=0, le=1_000_000_000_000), BeforeValidator(_not_a_switch)]
-_Weights = Annotated[tuple[_Weight, ...], BeforeValidator(_numbers)]
-_VerifyMode = Annotated[VerifyMode, BeforeValidator(_any_case)]
+from shardflow.wording import suggestion
 
 # Who takes an option. Each of the first four is named for the command that it adds to the one before.
 _CONVERT = {"convert", "sweep"}
@@ -200,7 +29,7 @@ _COMPUTING = _LOAD | _PUBLISHING | _TWO_SIDED
 
 # The panels of --help. Each declares an option from its default, title, metavar and commands.
 _output = partial(option, panel="Output")
-_values = partial(option, panel="Computing new values, in this order")
+_computed = partial(option, panel="Computing new values, in this order")
 _mesh = partial(option, panel="The rest of the mesh, for DCP")
 _source = partial(option, panel="Reading the source")
 _keys = partial(option, panel="Keys")
@@ -215,111 +44,121 @@ class Recipe(BaseModel):
         frozen=True, extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True
     )
 
-    source: _Url = Field(repr=False)
-    dest: _Url | None = Field(None, repr=False)
-    tp: _Ranks = _output(1, "Tensor-parallel ranks", "N", _LOAD)
+    source: values.Url = Field(repr=False)
+    dest: values.Url | None = Field(None, repr=False)
+    tp: values.Ranks = _output(1, "Tensor-parallel ranks", "N", _LOAD)
     """How many tensor-parallel ranks to write. A sharded source is merged on the way."""
-    layout: _Layout | None = _output(
+    layout: values.LayoutValue | None = _output(
         None, "Layout", "NAME|FILE", _LOAD, secret=True, default_text="the source's"
     )
     """What the consumer expects: hf, transformers, vllm, sglang, meta, torchtitan, megatron, cosmos,
     cosmos-te, cosmos-diffusion, plain, or a layout file of your own."""
-    format: _Format | None = _output(
+    format: values.FormatValue | None = _output(
         None, "Format", "NAME", _CONVERT, default_text="the layout's, else the source's"
     )
     """The container: torch, safetensors or dcp. Or deepspeed, a Universal Checkpoint of training state."""
-    model: _Url | None = _source(
+    model: values.Url | None = _source(
         None, "Model", "MODEL", _COMPARE, shapes_output=False, secret=True, default_text="detected"
     )
     """A preset such as cosmos-4b, a config.json, Meta's or Cosmos's params.json, or a model folder or hf://
     repo, which also supplies the tokenizer."""
-    name: _Name | None = _output(None, "Release name", "NAME", {"convert"}, default_text="the source's stem")
+    name: values.Name | None = _output(
+        None, "Release name", "NAME", {"convert"}, default_text="the source's stem"
+    )
     """Names the manifest, and the files where the layout allows."""
-    dtype: _DType | None = _output(None, "Data type", "NAME", _LOAD, default_text="unchanged")
+    dtype: values.DTypeValue | None = _output(None, "Data type", "NAME", _LOAD, default_text="unchanged")
     """Cast floating-point tensors to bfloat16, float16, float32 or float64."""
-    keep_dtype: _Globs = _output((), "Keep data type", "GLOB", _LOAD)
+    keep_dtype: values.Globs = _output((), "Keep data type", "GLOB", _LOAD)
     """Keys that keep their data type when the others are cast or quantised."""
     require_finite: bool = _output(
         False, "Require finite weights", "", _CONVERT, shapes_output=False, negation="allow-non-finite"
     )
     """Publish nothing that holds NaN or infinity. Otherwise they are counted and warned of."""
-    source_layout: _Layout | None = _source(
+    source_layout: values.LayoutValue | None = _source(
         None, "Source layout", "NAME|FILE", _INSPECT, secret=True, default_text="detected"
     )
     """The layout that the source is in, or the layout file by which it was cut."""
-    source_tp: _Ranks | None = _source(None, "Source ranks", "N", _INSPECT, default_text="detected")
+    source_tp: values.Ranks | None = _source(None, "Source ranks", "N", _INSPECT, default_text="detected")
     """Read the source's rank files, and expect this many ranks on each stage."""
-    layout_option: _Variants = _output({}, "Layout options", "KEY=VALUE", _LOAD)
+    layout_option: values.Variants = _output({}, "Layout options", "KEY=VALUE", _LOAD)
     """A variant of the layout, such as rope=v1."""
     default_remap: bool = _keys(True, "Default remap", "", _INSPECT)
     """Strip wrappers, update legacy names and drop training state."""
-    select: _Text | None = _keys(None, "Select", "PREFIX", _COMPARE)
+    select: values.Text | None = _keys(None, "Select", "PREFIX", _COMPARE)
     """Keep only the keys under this prefix, and strip it."""
-    drop: _Globs = _keys((), "Drop", "GLOB", _COMPARE)
+    drop: values.Globs = _keys((), "Drop", "GLOB", _COMPARE)
     """Leave out the keys that match a glob."""
-    rename: _Renames = _keys((), "Rename", "REGEX=NEW", _COMPARE)
+    rename: values.Renames = _keys((), "Rename", "REGEX=NEW", _COMPARE)
     """Rename keys. Rules apply in order."""
-    split: _Splits = _keys((), "Split", "GLOB:DIM", _COMPARE)
+    split: values.Splits = _keys((), "Split", "GLOB:DIM", _COMPARE)
     """Split along a dimension the keys that the layout does not know."""
-    replicate: _Globs = _keys((), "Replicate", "GLOB", _COMPARE)
+    replicate: values.Globs = _keys((), "Replicate", "GLOB", _COMPARE)
     """Copy to every rank the keys that the layout does not know."""
-    replicas: _Replicas = _source("exact", "Differing copies", "exact|first|mean", _LOAD | {"merge"})
+    replicas: values.ReplicasValue = _source(
+        "exact", "Differing copies", "exact|first|mean", _LOAD | {"merge"}
+    )
     """If copies differ between source ranks: exact refuses, first takes rank 0's, mean averages."""
-    max_file_size: _Size = _output(5_000_000_000, "Largest file", "SIZE", _CONVERT, default_text="5GB")
+    max_file_size: values.Size = _output(5_000_000_000, "Largest file", "SIZE", _CONVERT, default_text="5GB")
     """A file with more tensor data is written in parts. For safetensors on one rank, vLLM and SGLang."""
-    device: _Device = _running("auto", "Device", "auto|cpu|cuda[:N]", _COMPUTING)
+    device: values.Device = _running("auto", "Device", "auto|cpu|cuda[:N]", _COMPUTING)
     """Where slicing, permuting, casting and comparing run. auto takes CUDA where there is one."""
-    memory: _Memory = _running(512 << 20, "Memory", "SIZE", _COMPUTING | {"audit"}, default_text="512MiB")
+    memory: values.Memory = _running(
+        512 << 20, "Memory", "SIZE", _COMPUTING | {"audit"}, default_text="512MiB"
+    )
     """The budget for all buffers, such as 2GiB."""
-    staging: _Url | None = _storage(None, "Staging folder", "URL", _CONVERT)
+    staging: values.Url | None = _storage(None, "Staging folder", "URL", _CONVERT)
     """Write and verify here, then upload once. Without it, files are staged inside the destination."""
-    source_option: _Options = _storage({}, "Source options", "KEY=VALUE", _COMPARE | {"verify"})
+    source_option: values.StorageOptions = _storage({}, "Source options", "KEY=VALUE", _COMPARE | {"verify"})
     """For the source's fsspec driver, such as profile=NAME."""
-    dest_option: _Options = _storage({}, "Destination options", "KEY=VALUE", _TWO_SIDED)
+    dest_option: values.StorageOptions = _storage({}, "Destination options", "KEY=VALUE", _TWO_SIDED)
     """For the release's fsspec driver."""
     overwrite: bool = _output(False, "Overwrite", "", _PUBLISHING, shapes_output=False)
     """Replace a release or files that already have these names in the destination."""
     dry_run: bool = _running(False, "Dry run", "", _PUBLISHING)
     """Only show the plan: the files, their exact sizes, the passes and each key's rule. No weight is read,
     and nothing is written."""
-    companion: _Urls = _output((), "Companions", "URL", _CONVERT, secret=True)
+    companion: values.Urls = _output((), "Companions", "URL", _CONVERT, secret=True)
     """Publish a tokenizer folder, or any file, with the weights."""
-    dp_shard: _Shards = _mesh(1, "FSDP shards", "N", _CONVERT)
+    dp_shard: values.Shards = _mesh(1, "FSDP shards", "N", _CONVERT)
     """How many FSDP shards to write. Above 1, the format is DCP. -1 takes the ranks that the world size
     leaves over."""
-    dp_replicate: _Ranks = _mesh(1, "Data-parallel replicas", "N", _CONVERT)
+    dp_replicate: values.Ranks = _mesh(1, "Data-parallel replicas", "N", _CONVERT)
     """How many data-parallel replicas the training job has. Only for DCP."""
-    cp: _Ranks = _mesh(1, "Context-parallel ranks", "N", _CONVERT)
+    cp: values.Ranks = _mesh(1, "Context-parallel ranks", "N", _CONVERT)
     """How many context-parallel ranks the training job has. FSDP shards over these too. Only for DCP."""
-    world_size: _World | None = _mesh(
+    world_size: values.World | None = _mesh(
         None, "World size", "N", _CONVERT, shapes_output=False, default_text="the product of the degrees"
     )
     """How many ranks the training job has in all. Only for DCP."""
-    pp: _Ranks = _output(1, "Pipeline stages", "N", _LOAD)
+    pp: values.Ranks = _output(1, "Pipeline stages", "N", _LOAD)
     """How many pipeline stages to divide the layers among. For vllm, sglang, torchtitan and megatron."""
-    cluster: _Cluster | None = _running(None, "Ray cluster", "ADDRESS|local", _CONVERT)
+    cluster: values.Cluster | None = _running(None, "Ray cluster", "ADDRESS|local", _CONVERT)
     """Spread the work over a Ray cluster, such as ray://head:10001 or local. It runs as a Prefect flow."""
-    verify: _VerifyMode = _running("auto", "Confirm the stored bytes", "auto|readback", _CONVERT)
+    verify: values.VerifyValue = _running("auto", "Confirm the stored bytes", "auto|readback", _CONVERT)
     """readback reads every staged file back. auto confirms each window as it is written, where it can."""
-    ep: _Ranks = _output(1, "Expert-parallel ranks", "N", _LOAD)
+    ep: values.Ranks = _output(1, "Expert-parallel ranks", "N", _LOAD)
     """How many ranks share out the experts, each taking whole ones. In transformers, vllm and sglang it must
     equal the tensor-parallel ranks. In megatron it multiplies them."""
-    dequantize: bool = _values(False, "Dequantize", "", _LOAD)
+    dequantize: bool = _computed(False, "Dequantize", "", _LOAD)
     """Turn quantised weights into plain ones, of the data type that you ask for, or else of the config's."""
-    average_with: _Urls = _values((), "Average with", "URL", _LOAD | {"verify"}, secret=True)
+    average_with: values.Urls = _computed((), "Average with", "URL", _LOAD | {"verify"}, secret=True)
     """Average the source with another checkpoint of the same model, in any format, layout and mesh."""
-    average_weights: _Weights = _values((), "Weights of the average", "W,W,...", _LOAD, default_text="equal")
+    average_weights: values.Weights = _computed(
+        (), "Weights of the average", "W,W,...", _LOAD, default_text="equal"
+    )
     """The source's weight, and then one for each of the others, as in 2,1,1."""
-    adapter: _Urls = _values((), "LoRA adapters", "URL", _LOAD | {"verify"}, secret=True)
+    adapter: values.Urls = _computed((), "LoRA adapters", "URL", _LOAD | {"verify"}, secret=True)
     """Merge a peft LoRA folder into the weights. For a checkpoint with its adapters inside, name their
     adapter_config.json."""
-    quantize: _Quantize | None = _values(None, "Quantize", "fp8-block|fp8-channel", _LOAD, default_text="no")
+    quantize: values.QuantizeValue | None = _computed(
+        None, "Quantize", "fp8-block|fp8-channel", _LOAD, default_text="no"
+    )
     """Write the language model's matrices in FP8, with a scale for each 128x128 block or for each row."""
     training_state: bool = _output(False, "Training state", "", _CONVERT)
     """Carry the optimizer, the scheduler and the step too, so that the run can resume from the release."""
-    global_batch_size: _Samples | None = _output(None, "Global batch size", "N", _CONVERT)
+    global_batch_size: values.Samples | None = _output(None, "Global batch size", "N", _CONVERT)
     """With --training-state into megatron: the samples in each step so far, which its scheduler counts."""
-    min_lr: _Rate | None = _output(None, "Lowest learning rate", "RATE", _CONVERT)
+    min_lr: values.Rate | None = _output(None, "Lowest learning rate", "RATE", _CONVERT)
     """With --training-state into megatron: where the schedule ends. Its optimizer's state holds that."""
 
     def __init__(self, /, **fields: Any) -> None:
@@ -328,8 +167,8 @@ class Recipe(BaseModel):
         except ValidationError as error:
             raise RequestError("the request is not valid", map(_explain, error.errors())) from None
         mesh = self.mesh
-        if mesh.world_size > MAX_WORLD:
-            raise RequestError(f"the mesh has {mesh.world_size:,} ranks; the limit is {MAX_WORLD:,}")
+        if mesh.world_size > values.MAX_WORLD:
+            raise RequestError(f"the mesh has {mesh.world_size:,} ranks; the limit is {values.MAX_WORLD:,}")
         if mesh.world_size > mesh.tp * mesh.pp and self.format not in (None, "dcp"):
             raise RequestError(
                 f"only --format dcp has dp_shard, dp_replicate and cp; {self.format} has only tp and pp"
@@ -411,7 +250,7 @@ def overridden(fields: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     merged = {**fields} | {name: value for name, value in flags.items() if value is not None}
     for field in (name for name, declared in OPTIONS.items() if declared.default == {}):
         with contextlib.suppress(ValueError):  # Recipe will say what is wrong
-            old, new = _pairs(fields.get(field)), _pairs(flags.get(field))
+            old, new = values.pairs_of(fields.get(field)), values.pairs_of(flags.get(field))
             if isinstance(old, dict) and isinstance(new, dict):
                 merged[field] = old | new
     return merged

@@ -8,7 +8,7 @@ from shardflow.formats import read_header
 from shardflow.index.entries import Index, Value
 from shardflow.layouts.names import DCP_SHARD
 from shardflow.schema.manifest import SUFFIX, Manifest
-from shardflow.schema.recipe import MAX_WORLD
+from shardflow.schema.values import MAX_WORLD
 from shardflow.source.discovery import Found, check_ranks
 from shardflow.source.dtensors import assemble, holds_shards, least_world, with_whole_shapes
 from shardflow.storage.folder import Folder, Stat, each_file

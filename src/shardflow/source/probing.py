@@ -9,7 +9,7 @@ from shardflow.layouts.names import GENERIC_RANK, INDEX_SUFFIX, PART, WORLD_RANK
 from shardflow.layouts.table import Form
 from shardflow.models.configs import parse_json
 from shardflow.schema.manifest import SUFFIX, read_manifest
-from shardflow.schema.recipe import MAX_TP
+from shardflow.schema.values import MAX_TP
 from shardflow.source.candidates import stem
 from shardflow.source.sidecars import CONFIG, USUAL_SIDECARS
 from shardflow.storage.folder import Folder, Stat, each_file, is_inner_path

@@ -15,7 +15,7 @@ from shardflow.runtime.checks import Checks
 from shardflow.runtime.memo import Memo
 from shardflow.runtime.raw_blocks import RawBlocks
 from shardflow.runtime.workspace import Workspace
-from shardflow.schema.recipe import Replicas
+from shardflow.schema.values import Replicas
 from shardflow.verifier import values
 from shardflow.verifier.addressing import Box, boxes_between, element_count, row_major_strides, shape_of
 from shardflow.verifier.batching import Batch, batches
