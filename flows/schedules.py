@@ -1,8 +1,10 @@
 """Schedules for `serve`, from its flags or a file. Their parameters are checked now, not when they fire."""
 
 import contextlib
+import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -29,6 +31,7 @@ _FLOWS: dict[str, tuple[Callable[..., Any], Callable[[Parameters, Blocks], objec
     "audit": (audit.fn, audit_of),
 }
 _KINDS = ("cron", "interval", "rrule")
+_PATHS = ("source", "dest", "prefix")
 _FIELDS = (*_KINDS, "timezone", "slug", "parameters")
 
 
@@ -57,7 +60,7 @@ def plan_schedules(
     for flow in _FLOWS:
         schedules = [
             _schedule(flow, number, {"timezone": timezone} | entry, given[flow])
-            for number, entry in enumerate(entries.get(flow, []), 1)
+            for number, entry in enumerate(_with_slugs(entries.get(flow, [])), 1)
         ]
         if len({schedule.slug for schedule in schedules}) < len(schedules):
             raise RequestError(f"two schedules of {flow} have the same slug")
@@ -68,10 +71,28 @@ def plan_schedules(
     return plans
 
 
+def _with_slugs(entries: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A schedule is known by its paths, so that what was saved on it never moves to its neighbour."""
+    seen = Counter[str]()
+    for entry in entries:
+        paths = [
+            str(value)
+            for name, value in sorted(entry.get("parameters", {}).items(), key=str)
+            if name in _PATHS
+        ]
+        start = f"{hashlib.sha256(repr(paths).encode()).hexdigest()[:8]}-" if paths else ""
+        seen[start] += 1
+        yield entry | {"slug": entry.get("slug") or f"{start}{seen[start]}"}
+
+
 def _shared_parameters(schedules: list[DeploymentScheduleCreate]) -> dict[str, Any]:
     """Prefect lays a schedule's parameters over the deployment's, so only what all share may stand there."""
     first, *others = (schedule.parameters for schedule in schedules)
-    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+    shared = {
+        name: value for name, value in first.items() if all(other.get(name) == value for other in others)
+    }
+    shared.pop("keep", None)  # a run that was started by hand must not delete what nobody asked it to
+    return shared
 
 
 def _read(url: str) -> dict[str, list[dict[str, Any]]]:
@@ -116,7 +137,7 @@ def _schedule(
     try:
         _check(flow, parameters)
         schedule = _when(kinds[0], entry[kinds[0]], entry["timezone"] or "UTC")
-        slug = f"{SLUG_PREFIX}{entry.get('slug') or number}"
+        slug = f"{SLUG_PREFIX}{entry['slug']}"
         return DeploymentScheduleCreate(schedule=schedule, parameters=parameters, slug=slug, active=True)
     except RequestError as error:
         raise RequestError(headline, [error.headline, *error.problems], error.advice) from None

@@ -146,3 +146,17 @@ def test_a_flag_that_an_enforced_schema_rejects_is_a_clear_error(deployment):
     deployment.save(enforce_parameter_schema=True)
     with pytest.raises(shardflow.RequestError, match=r"cannot update sweep/scheduled\n.*dtype"):
         deployment.start("sweep.dtype=bf16")
+
+
+def test_what_was_saved_on_a_files_schedule_stays_with_its_paths(deployment, tmp_path):
+    first, second = (f"- {{interval: 1d, parameters: {{source: /a, dest: /{x}, keep: 9}}}}\n" for x in "bc")
+    (file := tmp_path / "s.yaml").write_text("sweep:\n" + first + second)
+    assert "keep" not in deployment.start(file=str(file))["parameters"]
+    slugs = {each["parameters"]["dest"]: slug for slug, each in deployment.schedules().items()}
+    deployment.save_schedule(slugs["/b"], parameters={"source": "/a", "dest": "/b", "tp": 2})
+    file.write_text("sweep:\n" + second)
+    found = {
+        each["parameters"]["dest"]: each["parameters"]
+        for each in deployment.start(file=str(file))["schedules"]
+    }
+    assert (found["/b"]["tp"], "tp" in found["/c"]) == (2, False)
