@@ -44,7 +44,10 @@ def sweep(source, dest, keep=None, glob=None, latest=None, **options):
 def train(runs, *steps, pattern="step-{}/model.pt", start=0):
     """Saves each step a second after the one before, beginning `start` seconds into the run."""
     for number, step in enumerate(steps):
-        path = save({"weight": torch.full((64,), float(step))}, runs / pattern.format(step))
+        path = save(
+            {"weight": torch.full((64,), float(number if isinstance(step, str) else step))},
+            runs / pattern.format(step),
+        )
         os.utime(path, (_LONG_AGO + start + number,) * 2)
 
 

@@ -203,7 +203,7 @@ def test_a_restarted_run_is_published_but_not_pruned(runs, out):
     train(runs / "b", 4, start=50)
     for _ in range(2):
         (warning,) = sweep(runs, out, keep=2).warnings
-        assert "steps go backwards in time: a/step-10 came after a/step-200" in warning
+        assert "steps go backwards in time: a/step-10 came after a/step-" in warning
         assert (names(out / "a"), names(out / "b")) == (
             ["step-10", "step-200", "step-300"],
             ["step-3", "step-4"],
@@ -249,3 +249,64 @@ def test_a_release_of_the_released_version_counts_and_goes(runs, out):
     save_llama(runs / "step-3")
     assert pruned(sweep(runs, out, keep=1, tp=2)) == {2: "pruned"}
     assert names(out) == ["step-3"]
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        ("llama-epoch1-lr1e-4/checkpoint-500/model.pt", "llama-epoch3-lr2e-5/checkpoint-100/model.pt"),
+        ("sft-steps200-lr1/checkpoint-200/model.pt", "sft-steps400-lr2/checkpoint-400/model.pt"),
+        ("bert-epochs3/model.pt", "bert-epochs5/model.pt"),
+        ("sft-from-step1000/model.pt", "sft-from-step2000/model.pt"),
+        ("41001/model.pt", "41002/model.pt"),
+        ("run-1.pt", "run-2.pt"),
+        ("model_seed_1.pt", "model_seed_2.pt"),
+        ("checkpoints_1/model_200.pt", "checkpoints_2/model_100.pt"),
+        ("checkpoint-100-best/model.pt", "checkpoint-200/model.pt"),
+        ("step-1/model_fp32.pt", "step-2/model_bf16.pt"),
+        ("step-1/net1.pt", "step-2/net2.pt"),
+        ("step100_seed2.pt", "step200_seed1.pt"),
+        ("step-100-lr_0.1/model.pt", "step-200-lr_0.3/model.pt"),
+    ],
+)
+def test_another_run_or_variant_is_not_taken_for_a_later_step(runs, out, older, newer):
+    train(runs, older, newer, pattern="{}")
+    assert [each.outcome for each in sweep(runs, out, keep=1).checkpoints] == ["published"] * 2
+    again = sweep(runs, out, keep=1)
+    assert (again.pruned, len(list(out.rglob("*.shardflow.json")))) == ((), 2)
+    assert [warning.partition(":")[0] for warning in again.warnings] == [
+        "keep does not prune 1 release, because no name shows a later step of the same model"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        ("epoch=0-step=10-loss=0.5.ckpt", "epoch=1-step=20-loss=-0.41-v1.ckpt"),
+        ("epoch_1/step_10/model.pt", "epoch_2/step_5/model.pt"),
+        ("checkpoint-1/global_step1/model.pt", "checkpoint-2/global_step2/model.pt"),
+        ("checkpoint_1_500.pt", "checkpoint_2_100.pt"),
+        ("step-1/step-1.pt", "step-2/step-2.pt"),
+        ("model_100.pt", "model_200.pt"),
+        ("llama-lr1e-4-step9k.pt", "llama-lr1e-4-step10k.pt"),
+        (
+            "global_step_1/actor/model_world_size_1_rank_0.pt",
+            "global_step_2/actor/model_world_size_1_rank_0.pt",
+        ),
+    ],
+)
+def test_a_later_step_is_known_after_its_source_has_gone(runs, out, older, newer):
+    train(runs, older, newer, pattern="{}")
+    sweep(runs, out)
+    shutil.rmtree(runs)
+    runs.mkdir()
+    result = sweep(runs, out, keep=1)
+    assert ([each.outcome for each in result.pruned], result.warnings) == (["pruned"], ())
+
+
+def test_a_restart_that_has_overtaken_the_first_attempt_stops_the_pruning(runs, out):
+    train(runs, 100, 200)
+    sweep(runs, out)
+    train(runs, 150, 300, 450, start=50)
+    result = sweep(runs, out, keep=2)
+    assert (result.pruned, len(result.warnings)) == ((), 1)

@@ -19,7 +19,7 @@ from shardflow.pipeline.job import Job
 from shardflow.pipeline.preflight import plan_release
 from shardflow.schema.manifest import SUFFIX, InputRecord, Manifest, Record, SourceFile, read_manifest
 from shardflow.schema.recipe import Recipe
-from shardflow.source.candidates import stem
+from shardflow.source.candidates import candidates, stem
 from shardflow.source.inputs import read_inputs
 from shardflow.source.record import input_records
 from shardflow.source.sidecars import stated_digest
@@ -119,7 +119,7 @@ class Assessor:
         if folder == path:
             names = ["model", last]
         elif folder == parent:
-            names = [stem(last), last]
+            names = [stem(last), last, *(each.name for each in candidates([last]))]
         else:
             names = [name for name in (stem(last), last) if folder == posixpath.join(parent, name)]
         if names and checkpoint:

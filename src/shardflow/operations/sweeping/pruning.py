@@ -52,6 +52,7 @@ def prune_releases(backlog: Backlog) -> Pruning:
     for run, releases in backlog.releases_by_run().items():
         plans[run] = plan = plan_run(policy, releases.own, backlog.steps.get(run, ()))
         warnings += _restart_warnings(run, plan) + _foreign_warnings(plan, releases.foreign)
+        warnings += _lone_warnings(plan)
     if backlog.trees.request.recipe.dry_run:
         return Pruning(tuple(_Pruner(backlog.trees).preview(plans.values())), tuple(warnings))
     untidy = {release_position(folder).run for folder in _abandoned_folders(backlog.trees, plans)}
@@ -203,6 +204,16 @@ def _restart_warnings(run: str, plan: RunPlan) -> list[str]:
     return [
         f"nothing is pruned in {run}, because its steps go backwards in time: {lower.folder} came after "
         f"{higher.folder}. If the run was restarted, move or remove its earlier checkpoints and releases"
+    ]
+
+
+def _lone_warnings(plan: RunPlan) -> list[str]:
+    if not plan.alone:
+        return []
+    paths = some(sorted(step.path for step in plan.alone))
+    return [
+        f"keep does not prune {count(len(plan.alone), 'release')}, because no name shows a later step of the "
+        f"same model: {paths}"
     ]
 
 

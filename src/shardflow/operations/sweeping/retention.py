@@ -1,19 +1,18 @@
 """Which releases of a training run `keep` keeps, and which go. Nothing here touches a store."""
 
+import functools
 import heapq
 import itertools
 import math
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardflow.operations.sweeping.finding import Checkpoint
-from shardflow.operations.sweeping.steps import Position, position
+from shardflow.operations.sweeping.steps import Position, position, series
 
 Order = tuple[int, int]
-_NUMBERED_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]*[0-9][A-Za-z0-9]*")
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,10 @@ class Step:
     def order(self) -> Order:
         return self.position.order
 
-    @property
-    def series(self) -> tuple[str, str]:
+    @functools.cached_property
+    def series(self) -> str:
         """A run may save several things at each step, such as model and ema. Each is counted apart."""
-        return self.position.run, _NUMBERED_WORD.sub("*", self.name)
+        return series(posixpath.join(self.folder, self.name))
 
     @property
     def saved_by(self) -> float:
@@ -66,9 +65,9 @@ class NewerSteps:
 
     def __init__(self, policy: Policy, releases: Iterable[Step]) -> None:
         self._policy = policy
-        self._ahead = {series: _complete_steps(steps)[::-1] for series, steps in _by_series(releases).items()}
+        self._ahead = {name: _complete_steps(steps)[::-1] for name, steps in _by_series(releases).items()}
         """Those that no question has passed yet, the newest last."""
-        self._times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._times: dict[str, list[float]] = defaultdict(list)
         """Of the others, a heap of the `keep` latest times."""
 
     def supersede(self, step: Step) -> bool:
@@ -96,12 +95,12 @@ class RunPlan:
     """None until the run has `keep` complete steps."""
     restart: tuple[Step, Step] | None = None
     """A step, and a higher one that came before it."""
+    alone: list[Step] = field(default_factory=list)
+    """Releases that are old enough to go, but have no other in their series."""
 
 
 def plan_run(policy: Policy, releases: Sequence[Step], checkpoints: Sequence[Step]) -> RunPlan:
-    newer = NewerSteps(policy, releases)
-    current = [step for step in _newest_first(checkpoints) if not newer.supersede(step)]
-    for steps in _by_series([*releases, *current]).values():
+    for steps in _by_series([*releases, *checkpoints]).values():
         if restart := _saved_out_of_order(steps, policy.slack) or _published_out_of_order(steps):
             return RunPlan(restart=restart)
     doomed, replacements, limits = [], [], []
@@ -111,14 +110,20 @@ def plan_run(policy: Policy, releases: Sequence[Step], checkpoints: Sequence[Ste
             if older := [step for step in steps if step.order < limits[-1]]:
                 doomed += older
                 replacements.append(kept)
-    return RunPlan(doomed, replacements, min(limits, default=None))
+    return RunPlan(doomed, replacements, min(limits, default=None), alone=_left_alone(policy, releases))
+
+
+def _left_alone(policy: Policy, releases: Sequence[Step]) -> list[Step]:
+    newest = sorted({step.order for step in releases if step.is_complete})[-policy.keep :]
+    alone = (steps[0] for steps in _by_series(releases).values() if len(steps) == 1)
+    return [step for step in alone if len(newest) == policy.keep and step.order < newest[0]]
 
 
 def _newest_first(steps: Iterable[Step]) -> list[Step]:
     return sorted(steps, key=lambda step: step.order, reverse=True)
 
 
-def _by_series(steps: Iterable[Step]) -> dict[tuple[str, str], list[Step]]:
+def _by_series(steps: Iterable[Step]) -> dict[str, list[Step]]:
     found = defaultdict(list)
     for step in _newest_first(steps):
         found[step.series].append(step)

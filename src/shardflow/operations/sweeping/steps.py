@@ -18,6 +18,17 @@ _EPOCH_AND_STEP = re.compile(
 _TRAILING = re.compile(r"(?i)(?:^|[a-z].*[-_])(?P<number>[0-9]{1,15})$")
 _BARE = re.compile(r"^(?P<number>[0-9]{1,15})$")
 
+_WORD = r"(?:global[-_]?)?(?:step|iter|iteration|checkpoint|ckpt|snapshot|epoch)"
+_SURE = re.compile(rf"(?i)((?<![a-z])({_WORD}|model)|^steps|^(checkpoint|ckpt|epoch)[-_]?[0-9]+)[-_=.]?$")
+"""What may stand before a step. In `bert-epochs3` and `checkpoints_1`, the number is a setting or a name."""
+_SETTING = re.compile(rf"(?i)(?<![a-z])(from|max)[-_]{_WORD}[-_=.]?$")
+_EPOCH_NUMBER = re.compile(r"(?i)(?<![a-z])epoch[-_=.]?[0-9]+|^(checkpoint|ckpt)[-_]?[0-9]+(?=[-_]$)")
+_COUNTING_FOLDER = re.compile(rf"(?i)(?:(?P<epoch>epoch)|{_WORD})[-_=.]?(?P<number>[0-9]{{1,15}})")
+_METRIC = re.compile(
+    r"(?i)(?:(?<=[-_=])(?<!lr.)|(?<=loss)|(?<=acc))-?([0-9]+\.[0-9]+(e-?[0-9]+)?|nan|inf)|-v[0-9]+$"
+)
+"""A value such as a loss, or the version that Lightning adds to a name that is taken."""
+
 _Found = tuple[int, re.Match[str]]
 """A part of the path, and a number in it."""
 
@@ -82,6 +93,31 @@ def position(path: str) -> Position:
         parts[place] = parts[place][: match.start("number")] + "*"
     run = "/".join(parts if in_name else parts[:-1])
     return Position(run, _number(step[1]), _number(epoch[1]) if epoch else 0, in_name)
+
+
+def series(path: str) -> str:
+    """The path without what changes from step to step, for `keep`. A run may hold several series.
+
+    It is stricter than `position`, because releases are deleted on its word. Where the number may as well
+    be a seed, a job or a setting, the path is a series of its own."""
+    parts = path.split("/")
+    if len(parts) > 1 and parts[-1] == parts[-2]:  # a release's folder is named after its checkpoint
+        parts.pop()
+    if (step := _step(parts)) is None or not _is_sure(step[1]):
+        return path
+    at, number = step[0], step[1]
+    before, after = parts[at][: number.start("number")], parts[at][number.end() :]
+    parts[at] = f"{_EPOCH_NUMBER.sub('*', before)}*{_METRIC.sub('', _EPOCH_NUMBER.sub('*', after))}"
+    around = _COUNTING_FOLDER.fullmatch(parts[at - 1]) if at else None
+    if around and (around["epoch"] or int(around["number"]) == _number(number)):
+        parts[at - 1] = parts[at - 1][: around.start("number")] + "*"
+    repeated = re.compile(rf"(?i)(?<![a-z]){_WORD}[-_=.]?0*{_number(number)}(?![0-9])")
+    return "/".join([*parts[: at + 1], *(repeated.sub("*", part) for part in parts[at + 1 :])])
+
+
+def _is_sure(step: re.Match[str]) -> bool:
+    before = step.string[: step.start("number")]
+    return bool(_SURE.search(before)) and not _SETTING.search(before)
 
 
 def release_position(folder: str, manifest: str = "") -> Position:
