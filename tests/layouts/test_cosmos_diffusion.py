@@ -82,7 +82,7 @@ def test_a_sweep_finds_what_it_merged(tmp_path, out):
 
 def test_a_head_is_never_cut(whole, out):
     assert shardflow.inspect(whole).layouts[LAYOUT] == (1, 2, 4, 8)
-    assert_refused("8 heads do not divide by 16.*across 1, 2, 4 or 8 ranks", whole, out, tp=16)
+    assert_refused("across 1, 2, 4 or 8 ranks.*8 heads do not divide by 16", whole, out, tp=16)
 
 
 def test_half_of_the_ranks_are_not_taken_for_all(tmp_path, out):

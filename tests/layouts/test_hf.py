@@ -131,7 +131,7 @@ def test_padding_that_holds_values_is_not_thrown_away(tmp_path):
 
 def test_a_head_is_never_cut(tmp_path):
     with pytest.raises(
-        shardflow.RequestError, match=r"(?s)2 KV heads do not divide by 4.*across 1 or 2 ranks"
+        shardflow.RequestError, match=r"(?s)across 1 or 2 ranks.*2 KV heads do not divide by 4"
     ):
         shardflow.load(save_llama(tmp_path, num_key_value_heads=2), tp=4)
 

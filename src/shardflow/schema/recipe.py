@@ -157,9 +157,9 @@ class Recipe(BaseModel):
     training_state: bool = _output(False, "Training state", "", _CONVERT)
     """Carry the optimizer, the scheduler and the step too, so that the run can resume from the release."""
     global_batch_size: values.Samples | None = _output(None, "Global batch size", "N", _CONVERT)
-    """With --training-state into megatron: the samples in each step so far, which its scheduler counts."""
+    """For training state into megatron: the samples in each step so far, which its scheduler counts."""
     min_lr: values.Rate | None = _output(None, "Lowest learning rate", "RATE", _CONVERT)
-    """With --training-state into megatron: where the schedule ends. Its optimizer's state holds that."""
+    """For training state into megatron: where the schedule ends. Its optimizer's state holds that."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:
