@@ -266,6 +266,7 @@ def test_a_release_of_the_released_version_counts_and_goes(runs, out):
         ("step-1/model_fp32.pt", "step-2/model_bf16.pt"),
         ("step-1/net1.pt", "step-2/net2.pt"),
         ("step100_seed2.pt", "step200_seed1.pt"),
+        ("step100-0.5b/model.pt", "step200-1.5b/model.pt"),
         ("step-100-lr_0.1/model.pt", "step-200-lr_0.3/model.pt"),
     ],
 )

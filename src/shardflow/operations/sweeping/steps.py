@@ -25,7 +25,8 @@ _SETTING = re.compile(rf"(?i)(?<![a-z])(from|max)[-_]{_WORD}[-_=.]?$")
 _EPOCH_NUMBER = re.compile(r"(?i)(?<![a-z])epoch[-_=.]?[0-9]+|^(checkpoint|ckpt)[-_]?[0-9]+(?=[-_]$)")
 _COUNTING_FOLDER = re.compile(rf"(?i)(?:(?P<epoch>epoch)|{_WORD})[-_=.]?(?P<number>[0-9]{{1,15}})")
 _METRIC = re.compile(
-    r"(?i)(?:(?<=[-_=])(?<!lr.)|(?<=loss)|(?<=acc))-?([0-9]+\.[0-9]+(e-?[0-9]+)?|nan|inf)|-v[0-9]+$"
+    r"(?i)(?:(?<=[-_=])(?<!lr.)|(?<=loss)|(?<=acc))-?([0-9]+\.[0-9]+(e-?[0-9]+)?|nan|inf)(?![a-z0-9])"
+    r"|-v[0-9]+$"
 )
 """A value such as a loss, or the version that Lightning adds to a name that is taken."""
 
