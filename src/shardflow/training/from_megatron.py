@@ -47,7 +47,9 @@ def read_megatrons(url: str, saved: SavedTraining, state: MegatronState, mapped:
         raise RequestError(f"the optimizer of {url} is not of the type fully_reshardable", advice=SAVE_AGAIN)
 
     locate_all(state.moments.values())
-    found, step = _groups(common), _step(url, common)
+    paths = [("optimizer", *path) for path, _ in unfolded(inside(common, "optimizer"))]
+    found = _groups(common, paths)
+    step = _step(url, common, paths, found)
     parameters: dict[str, ParameterState] = defaultdict(lambda: ParameterState({}, {"step": Scalar.of(step)}))
     for (name, slot), entry in state.moments.items():
         assert isinstance(entry, OnDisk)
@@ -67,7 +69,7 @@ def read_megatrons(url: str, saved: SavedTraining, state: MegatronState, mapped:
         counters["global_samples"] = samples
     unread = [
         *saved.origins.values(),
-        *{"grad_scaler" for path in _optimizers_paths(common) if "grad_scaler" in path},
+        *{"grad_scaler" for path in paths if "grad_scaler" in path},
     ]
     return SavedState(
         {name: own for name, own in parameters.items() if name in rows},
@@ -94,24 +96,18 @@ def _faults(state: MegatronState, arguments: dict[str, Any]) -> list[str]:
     return faults
 
 
-def _optimizers_paths(common: Index) -> list[Path]:
-    return [("optimizer", *path) for path, _ in unfolded(inside(common, "optimizer"))]
-
-
-def _groups(common: Index) -> list[Settings]:
+def _groups(common: Index, paths: list[Path]) -> list[Settings]:
     """With expert parallelism, the experts have an optimizer of their own."""
     places = dict.fromkeys(
-        path[: path.index("param_groups") + 2]
-        for path in _optimizers_paths(common)
-        if "param_groups" in path[:-1]
+        path[: path.index("param_groups") + 2] for path in paths if "param_groups" in path[:-1]
     )
     return [group for place in places if isinstance(group := _plain_at(common, *place), dict)]
 
 
-def _step(url: str, common: Index) -> int:
+def _step(url: str, common: Index, paths: list[Path], groups: list[Settings]) -> int:
     """Each group has it, except where torch's Adam runs without the distributed optimizer."""
-    shared = [_plain_at(common, *path) for path in _optimizers_paths(common) if path[-1] == "common_step"]
-    own = [group["step"] for group in _groups(common) if "step" in group]
+    shared = [_plain_at(common, *path) for path in paths if path[-1] == "common_step"]
+    own = [group["step"] for group in groups if "step" in group]
     first, *others = [*shared, *own] or [None]
     if not (isinstance(first, int | float) and 0 <= first < 1 << 31) or any(each != first for each in others):
         raise RequestError(f"the optimizer of {url} does not tell one step for all its parameters")

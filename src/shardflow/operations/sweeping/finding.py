@@ -98,7 +98,7 @@ def find_checkpoints(tree: Tree, root_has_step: bool, with_state: bool = False) 
                 search.passed_over[path] = why
             elif _is_a_module(folder, folders):
                 search.passed_over[path] = "a module of the model around it, with which it is published"
-            elif with_state and candidate.label in TRANSFORMERS_ORDER and folder in around_zero:
+            elif candidate.label in TRANSFORMERS_ORDER and folder in around_zero:
                 search.passed_over[path] = "its training state lies in DeepSpeed's folder, which is published"
             elif not with_state and candidate.kind == "zero" and _is_in_a_model(folder, folders):
                 search.passed_over[path] = "the training state of the model around it"
