@@ -38,26 +38,22 @@ def _digest(value: object) -> str:
 
 
 class _Overlay(BaseModel):
-    """How `serve` changed a set of parameters, so that it can take that back."""
+    """What users had saved before `serve` laid its parameters over it, so that it can take those back."""
 
-    added: list[str] = []
-    replaced: dict[str, Any] = {}
-    result: str = ""
-    """A digest of the parameters as `serve` left them."""
+    saved: dict[str, Any] = {}
+    digests: list[str] = []
+    """Of the parameters as `serve` left them. While it changes them, of those before and after."""
 
     @classmethod
-    def between(cls, saved: Mapping[str, Any], result: Mapping[str, Any]) -> "_Overlay":
-        return cls(
-            added=[name for name in result if name not in saved],
-            replaced={name: value for name, value in saved.items() if result[name] != value},
-            result=_digest(result),
-        )
+    def of(cls, saved: dict[str, Any], *results: Mapping[str, Any]) -> "_Overlay":
+        return cls(saved=saved, digests=list(map(_digest, results)))
+
+    def is_untouched(self, parameters: Mapping[str, Any]) -> bool:
+        return _digest(parameters) in self.digests
 
     def beneath(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What users saved. If they have saved the form since, that is all that it showed."""
-        if _digest(parameters) != self.result:
-            return parameters
-        return {name: value for name, value in parameters.items() if name not in self.added} | self.replaced
+        return self.saved if self.is_untouched(parameters) else parameters
 
 
 class _ScheduleRecord(BaseModel):
@@ -113,7 +109,7 @@ class Registration:
             return cast(_Record, _Record.load(self._flow.name))
         # A `serve` that kept no record paused every deployment, and owned its schedules outright.
         schedules = {
-            slug: _ScheduleRecord(timing=_timing(each), parameters=_Overlay.between({}, each.parameters))
+            slug: _ScheduleRecord(timing=_timing(each), parameters=_Overlay.of({}, each.parameters))
             for slug, each in self._schedules.items()
             if slug and slug.startswith(SLUG_PREFIX)
         }
@@ -138,6 +134,8 @@ class Registration:
                 )
 
     def apply(self, runner: Runner) -> DeploymentResponse:
+        """The record is written first, so that a kill at any point loses nothing that users saved."""
+        self._record_coming_changes()
         try:
             identity: Any = runner.add_deployment(self._deployment())
         except PrefectHTTPStatusError as error:
@@ -148,13 +146,24 @@ class Registration:
             raise RequestError(f"cannot update {self.full_name}", [problem], advice) from None
         self._remove_unplanned_schedules(identity, self._plan.schedules)
         self._record = _Record(
-            parameters=_Overlay.between(self._saved, self._parameters),
+            parameters=_Overlay.of(self._saved, self._parameters),
             schedules={
                 each.slug or "": self._apply_schedule(identity, each) for each in self._plan.schedules
             },
         )
         self._write_record()
         return self._client.read_deployment(identity)
+
+    def _record_coming_changes(self) -> None:
+        now = self._existing.parameters if self._existing else {}
+        self._record.parameters = _Overlay.of(self._saved, now, self._parameters)
+        for planned in self._plan.schedules:
+            saved, old = self._saved_on_schedule(planned.slug), self._schedules.get(planned.slug)
+            overlay = _Overlay.of(saved, old.parameters if old else {}, saved | planned.parameters)
+            self._record.schedules[planned.slug or ""] = _ScheduleRecord(
+                timing=_timing(planned), parameters=overlay
+            )
+        self._write_record()
 
     def _deployment(self) -> RunnerDeployment:
         deployment = RunnerDeployment.from_flow(
@@ -179,7 +188,7 @@ class Registration:
             old = self._schedules.get(slug)
             if old is None or any(each.slug == slug for each in planned):
                 continue
-            if (_timing(old), _digest(old.parameters)) == (record.timing, record.parameters.result):
+            if _timing(old) == record.timing and record.parameters.is_untouched(old.parameters):
                 self._client.delete_deployment_schedule(identity, old.id)
 
     def _apply_schedule(self, identity: UUID, planned: DeploymentScheduleCreate) -> _ScheduleRecord:
@@ -190,7 +199,7 @@ class Registration:
             self._client.update_deployment_schedule(identity, old.id, schedule=timing, parameters=parameters)
         else:
             self._client.create_deployment_schedules(identity, [planned])
-        return _ScheduleRecord(timing=_timing(planned), parameters=_Overlay.between(saved, parameters))
+        return _ScheduleRecord(timing=_timing(planned), parameters=_Overlay.of(saved, parameters))
 
     def pause(self) -> None:
         """Until the next start, so that scheduled runs do not pile up. A user's own pause outlasts that."""

@@ -2,6 +2,7 @@
 
 import pytest
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.runner import Runner
 
 import shardflow
@@ -96,6 +97,32 @@ def test_a_flag_wins_only_for_what_it_names_and_while_it_is_given(deployment):
     flagged = deployment.start("sweep.tp=4", "sweep.overwrite=true")["parameters"]
     assert flagged == saved | {"tp": 4, "overwrite": True}
     assert deployment.start()["parameters"] == saved
+
+
+@pytest.mark.parametrize("is_made", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "change",
+    [(Runner, "add_deployment"), (SyncPrefectClient, "update_deployment_schedule")],
+    ids=lambda c: c[1],
+)
+def test_a_start_that_is_killed_loses_nothing(deployment, monkeypatch, change, is_made):
+    saved, make = {"source": "/a", "dest": "/b", "tp": 2}, getattr(*change)
+    deployment.start(*PATHS, when=YEARLY["cron"])
+    deployment.save(parameters=saved)
+    deployment.save_schedule("serve-1", parameters=saved)
+    deployment.start("sweep.tp=4", when=YEARLY["cron"])
+
+    def killed(*arguments, **keywords):
+        if is_made:
+            make(*arguments, **keywords)
+        raise SystemExit
+
+    with monkeypatch.context() as patch:
+        patch.setattr(*change, killed)
+        with pytest.raises(SystemExit):
+            deployment.start("sweep.tp=8", when=YEARLY["cron"])
+    after = deployment.start(when=YEARLY["cron"])
+    assert (after["parameters"], after["schedules"][0]["parameters"]) == (saved, saved)
 
 
 def test_saving_the_form_keeps_all_that_it_showed(deployment):
