@@ -263,6 +263,7 @@ def test_a_release_of_the_released_version_counts_and_goes(runs, out):
         ("model_seed_1.pt", "model_seed_2.pt"),
         ("checkpoints_1/model_200.pt", "checkpoints_2/model_100.pt"),
         ("checkpoint-100-best/model.pt", "checkpoint-200/model.pt"),
+        ("checkpoint-100-v2/model.pt", "checkpoint-200/model.pt"),
         ("step-1/model_fp32.pt", "step-2/model_bf16.pt"),
         ("step-1/net1.pt", "step-2/net2.pt"),
         ("step100_seed2.pt", "step200_seed1.pt"),

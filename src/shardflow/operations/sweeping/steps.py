@@ -26,9 +26,10 @@ _EPOCH_NUMBER = re.compile(r"(?i)(?<![a-z])epoch[-_=.]?[0-9]+|^(checkpoint|ckpt)
 _COUNTING_FOLDER = re.compile(rf"(?i)(?:(?P<epoch>epoch)|{_WORD})[-_=.]?(?P<number>[0-9]{{1,15}})")
 _METRIC = re.compile(
     r"(?i)(?:(?<=[-_=])(?<!lr.)|(?<=loss)|(?<=acc))-?([0-9]+\.[0-9]+(e-?[0-9]+)?|nan|inf)(?![a-z0-9])"
-    r"|-v[0-9]+$"
 )
-"""A value such as a loss, or the version that Lightning adds to a name that is taken."""
+"""A value such as a loss."""
+_LIGHTNING_VERSION = re.compile(r"-v[0-9]+$")
+"""Added to a name that is taken. Lightning's names have `=`, so `checkpoint-100-v2` is a user's variant."""
 
 _Found = tuple[int, re.Match[str]]
 """A part of the path, and a number in it."""
@@ -108,6 +109,8 @@ def series(path: str) -> str:
         return path
     at, number = step[0], step[1]
     before, after = parts[at][: number.start("number")], parts[at][number.end() :]
+    if "=" in before:
+        after = _LIGHTNING_VERSION.sub("", after)
     parts[at] = f"{_EPOCH_NUMBER.sub('*', before)}*{_METRIC.sub('', _EPOCH_NUMBER.sub('*', after))}"
     around = _COUNTING_FOLDER.fullmatch(parts[at - 1]) if at else None
     if around and (around["epoch"] or int(around["number"]) == _number(number)):
