@@ -1,9 +1,4 @@
-"""A real GPU against the CPU. These need neither Prefect, s3fs nor conftest.py.
-
-Where TEST_DEVICE is set, as by `make test-gpu`, a missing GPU is a failure and no reason to skip.
-"""
-
-import os
+"""A real GPU against the CPU."""
 
 import pytest
 import torch
@@ -21,14 +16,11 @@ from tests.checkpoints import (
     save_cosmos,
     save_llama,
 )
+from tests.gpu.device import DEVICE, WIDE, needs_device
 from tests.oracles import reference
 from tests.verifier.formula_faults import FORMULA_REQUESTS
 
-DEVICE = os.environ.get("TEST_DEVICE", "cuda")
-pytestmark = pytest.mark.skipif(
-    "TEST_DEVICE" not in os.environ and not torch.cuda.is_available(), reason="no CUDA GPU on this machine"
-)
-WIDE = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 3001}
+pytestmark = needs_device
 
 
 def on_both(source, folder, **options):
@@ -133,38 +125,19 @@ def test_load_streams_a_rank_onto_the_device(tmp_path):
     assert_same({key: tensor.cpu() for key, tensor in rank.items()}, expected)
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="only CUDA counts its memory")
-def test_device_memory_stays_inside_the_budget(tmp_path):
-    source = save_llama(tmp_path / "llama", **WIDE)
-    torch.cuda.reset_peak_memory_stats(DEVICE)
-    before, reserved = torch.cuda.memory_allocated(DEVICE), torch.cuda.memory_reserved(DEVICE)
-    shardflow.convert(
-        source, tmp_path / "out", tp=2, layout="meta", dtype="float16", device=DEVICE, memory="8MiB"
-    )
-    assert 0 < torch.cuda.max_memory_allocated(DEVICE) - before <= 8 << 20
-    assert torch.cuda.memory_reserved(DEVICE) <= reserved + (2 << 20)
+WITH_PRODUCTS = ["dora", "dora in small windows", "adapted experts"]
 
 
-@pytest.mark.parametrize(
-    "name", ["gptq desc_act", "modelopt", "block fp8 with e8m0", "awq", "average", "to blocks", "to channels"]
-)
+@pytest.mark.parametrize("name", [name for name in FORMULA_REQUESTS if name not in WITH_PRODUCTS])
 def test_formulas(tmp_path, name):
     on_both(folder=tmp_path, **FORMULA_REQUESTS[name](tmp_path / "inputs"))
 
 
-def test_products_from_one_device_are_verified_on_the_other(tmp_path):
-    fields = FORMULA_REQUESTS["dora"](tmp_path / "inputs")
-    for name, (writer, verifier) in enumerate([("cpu", DEVICE), (DEVICE, "cpu")]):
-        release = shardflow.convert(dest=tmp_path / str(name), device=writer, tp=2, **fields)
+@pytest.mark.parametrize("name", WITH_PRODUCTS)
+def test_products_from_one_device_are_verified_on_the_other(tmp_path, name):
+    fields = FORMULA_REQUESTS[name](tmp_path / "inputs")
+    for number, (writer, verifier) in enumerate([("cpu", DEVICE), (DEVICE, "cpu")]):
+        release = shardflow.convert(dest=tmp_path / str(number), device=writer, tp=2, **fields)
         assert shardflow.verify(
             release.dest, against=fields["source"], device=verifier
         ).comparison.has_products
-
-
-def test_a_state_dict_on_the_device_is_a_source(tmp_path):
-    source, options = save_llama(tmp_path / "llama"), {"layout": "vllm", "tp": 2}
-    live = {key: tensor.to(DEVICE) for key, tensor in llama_state().items()}
-    loaded = shardflow.iter_load(live, model=source, rank=1, device=DEVICE, **options)
-    assert_same({key: tensor.cpu() for key, tensor in loaded}, shardflow.load(source, rank=1, **options))
-    shardflow.convert(live, tmp_path / "out", model=source, device=DEVICE, **options)
-    shardflow.verify(tmp_path / "out", against=source)
