@@ -145,11 +145,11 @@ class Registration:
             advice = "It enforces its parameter schema, so spell each value as its form does."
             raise RequestError(f"cannot update {self.full_name}", [problem], advice) from None
         self._remove_unplanned_schedules(identity, self._plan.schedules)
+        for planned in self._plan.schedules:
+            self._apply_schedule(identity, planned)
         self._record = _Record(
             parameters=_Overlay.of(self._saved, self._parameters),
-            schedules={
-                each.slug or "": self._apply_schedule(identity, each) for each in self._plan.schedules
-            },
+            schedules={each.slug or "": self._schedule_record(each) for each in self._plan.schedules},
         )
         self._write_record()
         return self._client.read_deployment(identity)
@@ -158,12 +158,18 @@ class Registration:
         now = self._existing.parameters if self._existing else {}
         self._record.parameters = _Overlay.of(self._saved, now, self._parameters)
         for planned in self._plan.schedules:
-            saved, old = self._saved_on_schedule(planned.slug), self._schedules.get(planned.slug)
-            overlay = _Overlay.of(saved, old.parameters if old else {}, saved | planned.parameters)
-            self._record.schedules[planned.slug or ""] = _ScheduleRecord(
-                timing=_timing(planned), parameters=overlay
-            )
+            old = self._schedules.get(planned.slug)
+            record = self._schedule_record(planned, old.parameters if old else {})
+            self._record.schedules[planned.slug or ""] = record
         self._write_record()
+
+    def _schedule_record(
+        self, planned: DeploymentScheduleCreate, *before: Mapping[str, Any]
+    ) -> _ScheduleRecord:
+        """`before` is what the schedule holds until it has been updated."""
+        saved = self._saved_on_schedule(planned.slug)
+        overlay = _Overlay.of(saved, *before, saved | planned.parameters)
+        return _ScheduleRecord(timing=_timing(planned), parameters=overlay)
 
     def _deployment(self) -> RunnerDeployment:
         deployment = RunnerDeployment.from_flow(
@@ -191,15 +197,13 @@ class Registration:
             if _timing(old) == record.timing and record.parameters.is_untouched(old.parameters):
                 self._client.delete_deployment_schedule(identity, old.id)
 
-    def _apply_schedule(self, identity: UUID, planned: DeploymentScheduleCreate) -> _ScheduleRecord:
-        saved = self._saved_on_schedule(planned.slug)
-        parameters = saved | planned.parameters
+    def _apply_schedule(self, identity: UUID, planned: DeploymentScheduleCreate) -> None:
         if old := self._schedules.get(planned.slug):
+            parameters = self._saved_on_schedule(planned.slug) | planned.parameters
             timing = None if _timing(old) == _timing(planned) else planned.schedule
             self._client.update_deployment_schedule(identity, old.id, schedule=timing, parameters=parameters)
         else:
             self._client.create_deployment_schedules(identity, [planned])
-        return _ScheduleRecord(timing=_timing(planned), parameters=_Overlay.of(saved, parameters))
 
     def pause(self) -> None:
         """Until the next start, so that scheduled runs do not pile up. A user's own pause outlasts that."""
