@@ -15,3 +15,13 @@ needs_device = pytest.mark.skipif(
 only_cuda = pytest.mark.skipif(DEVICE == "cpu", reason="only CUDA has streams and counts its memory")
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 3001}
 """Makes a Llama that takes many windows."""
+
+
+def on_host(pairs):
+    return {key: tensor.cpu() for key, tensor in pairs}
+
+
+def assert_same_bytes(found, expected, files):
+    """Of these files in two folders."""
+    for file in files:
+        assert (found / file.name).read_bytes() == (expected / file.name).read_bytes()

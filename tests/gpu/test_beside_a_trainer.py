@@ -7,15 +7,11 @@ import torch
 
 import shardflow
 from tests.checkpoints import LLAMA, assert_same, llama_state, save_llama
-from tests.gpu.device import DEVICE, WIDE, needs_device, only_cuda
+from tests.gpu.device import DEVICE, WIDE, assert_same_bytes, needs_device, on_host, only_cuda
 from tests.verifier.formula_faults import FORMULA_REQUESTS
 
 pytestmark = needs_device
 VLLM = {"layout": "vllm", "tp": 2}
-
-
-def on_host(pairs):
-    return {key: tensor.cpu() for key, tensor in pairs}
 
 
 def keep_the_stream_busy():
@@ -113,8 +109,7 @@ def test_the_callers_settings_change_no_byte(tmp_path, name):
     finally:
         torch.set_float32_matmul_precision("highest")
         torch.use_deterministic_algorithms(False)
-    for file in plain.files:
-        assert (tmp_path / "set" / file.name).read_bytes() == (tmp_path / "plain" / file.name).read_bytes()
+    assert_same_bytes(tmp_path / "set", tmp_path / "plain", plain.files)
 
 
 def test_a_file_that_torch_saved_from_the_device(tmp_path):

@@ -16,7 +16,7 @@ from tests.checkpoints import (
     save_cosmos,
     save_llama,
 )
-from tests.gpu.device import DEVICE, WIDE, needs_device
+from tests.gpu.device import DEVICE, WIDE, assert_same_bytes, needs_device, on_host
 from tests.oracles import reference
 from tests.verifier.formula_faults import FORMULA_REQUESTS
 
@@ -30,8 +30,7 @@ def on_both(source, folder, **options):
     )
     assert gpu.device.startswith(DEVICE)
     assert gpu.verification == cpu.verification
-    for file in cpu.files:
-        assert (folder / "device" / file.name).read_bytes() == (folder / "host" / file.name).read_bytes()
+    assert_same_bytes(folder / "device", folder / "host", cpu.files)
     return gpu
 
 
@@ -122,7 +121,7 @@ def test_load_streams_a_rank_onto_the_device(tmp_path):
     rank = shardflow.load(save_llama(tmp_path, **WIDE), tp=2, rank=1, device=DEVICE, memory="4MiB")
     assert {tensor.device.type for tensor in rank.values()} == {torch.device(DEVICE).type}
     expected = reference.split(llama_state(LLAMA | WIDE), 2)[1]
-    assert_same({key: tensor.cpu() for key, tensor in rank.items()}, expected)
+    assert_same(on_host(rank.items()), expected)
 
 
 WITH_PRODUCTS = ["dora", "dora in small windows", "adapted experts"]
