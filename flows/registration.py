@@ -123,9 +123,12 @@ class Registration:
         record = self._record.schedules.get(slug or "")
         return record.parameters.beneath(parameters) if record else parameters
 
+    def _schedule_parameters(self, planned: DeploymentScheduleCreate) -> dict[str, Any]:
+        return self._saved_on_schedule(planned.slug) | planned.parameters
+
     def _require_complete_schedules(self) -> None:
         for number, schedule in enumerate(self._plan.schedules, 1):
-            parameters = self._parameters | self._saved_on_schedule(schedule.slug) | schedule.parameters
+            parameters = self._parameters | self._schedule_parameters(schedule)
             if missing := [name for name in self._flow.parameters.required if not parameters.get(name)]:
                 raise RequestError(
                     f"cannot use schedule {number} of {self._flow.name}",
@@ -168,7 +171,7 @@ class Registration:
     ) -> _ScheduleRecord:
         """`before` is what the schedule holds until it has been updated."""
         saved = self._saved_on_schedule(planned.slug)
-        overlay = _Overlay.of(saved, *before, saved | planned.parameters)
+        overlay = _Overlay.of(saved, *before, self._schedule_parameters(planned))
         return _ScheduleRecord(timing=_timing(planned), parameters=overlay)
 
     def _deployment(self) -> RunnerDeployment:
@@ -199,7 +202,7 @@ class Registration:
 
     def _apply_schedule(self, identity: UUID, planned: DeploymentScheduleCreate) -> None:
         if old := self._schedules.get(planned.slug):
-            parameters = self._saved_on_schedule(planned.slug) | planned.parameters
+            parameters = self._schedule_parameters(planned)
             timing = None if _timing(old) == _timing(planned) else planned.schedule
             self._client.update_deployment_schedule(identity, old.id, schedule=timing, parameters=parameters)
         else:
